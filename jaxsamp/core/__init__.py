@@ -1,0 +1,1 @@
+"""What every sampler stands on: results, input checks, keys, compilation and batching."""

@@ -1,0 +1,190 @@
+"""Turning what users hold into arrays, and saying what is wrong when that cannot be done."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree = Any
+
+# Integers have no NaN, so a count drawn with invalid parameters takes this value.
+INVALID_COUNT = -(10**9)
+
+
+def as_array(value: Any, name: str = "the value") -> Any:
+    """One array of JAX's precision. None, pandas' NA and masked entries become NaN."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, list | tuple) and any(
+        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
+    ):
+        return jnp.asarray(value)
+    try:
+        if np.ma.isMaskedArray(value) and value.mask.any():
+            value = value.astype(float).filled(np.nan)
+        elif hasattr(value, "isna") and np.any(value.isna().to_numpy()):
+            value = value.astype("Float64").to_numpy(dtype=float, na_value=np.nan)
+        array = np.asarray(value)
+        if array.dtype == object:
+            array = np.array(array.tolist())
+        if array.dtype == object:
+            array = array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold numbers, not {array.dtype}. Keep only numeric columns.")
+    converted = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    if array.dtype.kind in "iu" and converted is not array and np.any(converted != array):
+        raise ValueError(f"{name} holds integers beyond 32 bits: use floats, or jax_enable_x64.")
+    return converted
+
+
+def as_arrays(tree: PyTree, name: str = "the value") -> PyTree:
+    """A pytree of arrays. A list of plain numbers is one array; names and functions are kept."""
+
+    def is_numbers(node: Any) -> bool:
+        if isinstance(node, list):
+            return bool(node) and all(is_numbers(item) or item is None for item in node)
+        return isinstance(node, numbers.Number | np.generic)
+
+    def convert(leaf: Any) -> Any:
+        return as_array(leaf, name) if is_numbers(leaf) or hasattr(leaf, "__array__") else leaf
+
+    return jax.tree.map(convert, tree, is_leaf=is_numbers)
+
+
+def as_rows(tree: PyTree, name: str) -> PyTree:
+    """A pytree of arrays that share a leading axis. A list, or a tuple of numbers, holds rows."""
+
+    def is_rows(node: Any) -> bool:
+        if isinstance(node, tuple) and not hasattr(node, "_fields"):
+            return all(isinstance(item, numbers.Number) for item in node)
+        return isinstance(node, list)
+
+    def convert(leaf: Any) -> PyTree:
+        if isinstance(leaf, list) and leaf and isinstance(leaf[0], dict):
+            return {part: convert([row[part] for row in leaf]) for part in leaf[0]}
+        if isinstance(leaf, list) and leaf and all(isinstance(row, jax.Array) for row in leaf):
+            return jnp.stack(leaf)
+        return as_array(leaf, name)
+
+    rows = jax.tree.map(convert, tree, is_leaf=is_rows)
+    leading_size(rows, name)
+    return rows
+
+
+def as_floats(*values: Any) -> list[jax.Array]:
+    """JAX arrays of one floating type."""
+    arrays = [x if isinstance(x, int | float) else as_array(x, "a parameter") for x in values]
+    dtype = jnp.result_type(float, *arrays)
+    return [jnp.asarray(x, dtype) for x in arrays]
+
+
+def promote(tree: PyTree) -> PyTree:
+    """The pytree with its integers made floats."""
+    return jax.tree.map(lambda leaf: as_floats(leaf)[0], tree)
+
+
+def as_count(value: Any, name: str, minimum: int = 1) -> int:
+    """A size, which has to be a whole number that is known before tracing."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} sets the size of arrays, so it must be static under jit and vmap.")
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, such as 10_000, and got {value!r}.")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, and got {value}.")
+    return int(value)
+
+
+def leading_size(tree: PyTree, name: str) -> int:
+    """The length of the leading axis that all the leaves share."""
+    sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(tree)}
+    if len(sizes) != 1 or sizes == {()}:
+        raise ValueError(
+            f"{name} must be arrays with a leading axis of one length, and got shapes "
+            f"{shapes(tree)}. Add a missing axis with x[None]."
+        )
+    return sizes.pop()[0]
+
+
+def shapes(tree: PyTree) -> PyTree:
+    """The shape of each leaf, for messages and comparisons."""
+    return jax.tree.map(jnp.shape, tree)
+
+
+def require_like(draw: PyTree, variable: PyTree, name: str) -> None:
+    """Raise unless `draw` can replace `variable` with no broadcasting."""
+    if jax.tree.structure(draw) != jax.tree.structure(variable) or shapes(draw) != shapes(variable):
+        raise ValueError(
+            f"{name} has shape {shapes(draw)}, but the variable that it replaces has shape "
+            f"{shapes(variable)}. They must be the same: nothing is broadcast."
+        )
+
+
+def as_scalar(value: Any, name: str) -> jax.Array:
+    """The value of a log density, which has to be a single number."""
+    if not isinstance(value, jax.Array | np.ndarray | numbers.Number):
+        raise TypeError(f"{name} must return a number, and returned {type(value).__name__}.")
+    if jnp.shape(value) != ():
+        raise ValueError(
+            f"{name} must return a scalar, and returned shape {jnp.shape(value)}. "
+            "Sum its terms, after checking that none of them was broadcast."
+        )
+    return as_floats(value)[0]
+
+
+def is_float(leaf: Any) -> bool:
+    """Whether an array, or the description of one, has a floating type."""
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+
+
+def is_invalid(draw: PyTree) -> jax.Array:
+    """Whether a draw holds a NaN, or the count that stands for one."""
+    flags = jnp.zeros((), bool)
+    for leaf in jax.tree.leaves(draw):
+        if is_float(leaf):
+            flags |= jnp.isnan(leaf).any()
+        elif jnp.issubdtype(leaf.dtype, jnp.signedinteger) and leaf.dtype.itemsize >= 4:
+            flags |= (leaf == INVALID_COUNT).any()
+    return flags
+
+
+def is_finite(tree: PyTree) -> jax.Array:
+    """Whether every number in a pytree is finite."""
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
+
+
+def invalid_value(dtype: Any) -> Any:
+    """What stands for "no value" in an array of this type."""
+    if jnp.issubdtype(dtype, jnp.signedinteger):
+        return max(INVALID_COUNT, jnp.iinfo(dtype).min)
+    return jnp.nan if jnp.issubdtype(dtype, jnp.floating) else np.zeros((), dtype)
+
+
+def only_where(valid: Any, tree: PyTree) -> PyTree:
+    """The pytree where `valid`, which spans leading axes, and NaN elsewhere."""
+    return select(valid, tree, jax.tree.map(lambda leaf: invalid_value(leaf.dtype), tree))
+
+
+def select(flag: Any, on_true: PyTree, on_false: PyTree) -> PyTree:
+    """`jnp.where` over pytrees, with a flag that spans leading axes."""
+
+    def choose(a: Any, b: Any) -> Any:
+        padding = (1,) * (jnp.ndim(a) - jnp.ndim(flag))
+        return a if a is b else jnp.where(jnp.reshape(flag, jnp.shape(flag) + padding), a, b)
+
+    return jax.tree.map(choose, on_true, on_false)
+
+
+def cast_like(tree: PyTree, model: PyTree) -> PyTree:
+    """The pytree in the types of `model`. A fraction that has to be a count becomes invalid."""
+
+    def cast(leaf: Any, like: Any) -> jax.Array:
+        converted = jnp.asarray(leaf).astype(like.dtype)
+        if is_float(leaf) and not is_float(like):
+            return only_where(converted == leaf, converted)
+        return converted
+
+    return jax.tree.map(cast, tree, model)

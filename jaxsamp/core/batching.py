@@ -1,0 +1,140 @@
+"""Many runs at once, on every core, device and host."""
+
+import collections
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+from tqdm.auto import tqdm
+
+from jaxsamp.core import devices, memory
+from jaxsamp.core.arrays import PyTree, as_count, as_rows, leading_size
+from jaxsamp.core.programs import Program, is_tracing, outermost_jit
+
+# On a CPU, arrays of this many elements stay in cache and still hide the cost of each operation.
+_CPU_ELEMENTS = 16_384
+
+
+def map_runs(
+    fn: Callable[..., PyTree],
+    *batched_args: PyTree,
+    chunk_size: int | None = None,
+    progress: bool = False,
+) -> PyTree:
+    """What `jax.vmap(fn)(*batched_args)` gives, on all cores, devices and hosts, in chunks.
+
+    Args:
+        fn: any function of one run. It is traced on each call, and compiled when it has changed.
+        *batched_args: pytrees of arrays whose leading axis counts the runs.
+        chunk_size: how many runs a core or a device takes at once. By default, as many as fit in
+            a CPU's cache or an accelerator's memory.
+        progress: show a bar. Under `jit`, `vmap` or `grad` there is none, and one device is used.
+
+    Raises:
+        ValueError: if the result would not fit in memory.
+    """
+    if not callable(fn):
+        raise TypeError(f"map_runs takes a function first, and got {type(fn).__name__}.")
+    args = tuple(as_rows(arg, f"Argument {i + 1} of map_runs") for i, arg in enumerate(batched_args))
+    num_runs = leading_size(args, "The arguments of map_runs")
+    one_run = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), args)
+    program = Program(fn, *one_run)
+    memory.require_room(num_runs * memory.size_of(program.output))
+    limit = _fitting(program) if chunk_size is None else as_count(chunk_size, "chunk_size")
+    if is_tracing() or num_runs == 0:
+        if num_runs <= limit:
+            return jax.vmap(functools.partial(program, program.captured))(*args)
+        return lax.map(lambda run: program(program.captured, run), args, batch_size=limit)
+
+    num_devices = len(devices.usable())
+    threads = _cores() if num_devices == 1 and devices.usable()[0].platform == "cpu" else 1
+    rounds = math.ceil(num_runs / (limit * threads * num_devices))
+    size = math.ceil(num_runs / (rounds * threads * num_devices))
+    starts = range(0, num_runs, size * num_devices)
+    inputs = devices.everywhere(jax.device_put((program.captured, args)))
+    # Traced again as a batch, so that the rules of `vmap` are part of what is compared.
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), one_run)
+    chunk = Program(jax.vmap(program, (None, 0)), program.captured, batch)
+    inputs = (devices.everywhere(jax.device_put(chunk.captured)), *inputs)
+    run = _chunk_runner(chunk, size, devices.mesh()).lower(0, *inputs).compile()
+
+    results = None
+    with tqdm(total=num_runs, desc="runs", disable=not progress) as bar:
+        for start, part in zip(starts, _in_order(run, starts, inputs, threads), strict=True):
+            results = _store(results, devices.here(part), start, num_runs)
+            bar.update(min(starts.step, num_runs - start))
+    return results
+
+
+def _fitting(program: Program) -> int:
+    """How many runs to take at once, from the arrays that one run works on."""
+    made = [
+        (depth > 0, equation.primitive.name, var.aval)
+        for equation, depth in program.equations()
+        for var in equation.outvars
+        if hasattr(var.aval, "shape")
+    ]
+    # A run holds several arrays as large as its largest at any one time.
+    footprint = 16 * max((memory.size_of(aval) for *_, aval in made), default=1)
+    if devices.usable()[0].platform != "cpu":
+        return max(1, memory.capacity() // (2 * footprint + 1))
+    sums = [(looped, aval.size) for looped, name, aval in made if name in ("add", "sub", "mul")]
+    typical = max(sums, default=(False, 1))[1]
+    return max(1, min(_CPU_ELEMENTS // max(typical, 1), 2**30 // (footprint + 1)))
+
+
+@functools.lru_cache(maxsize=32)
+def _chunk_runner(chunk: Program, size: int, mesh: jax.sharding.Mesh) -> Any:
+    def run(start: jax.Array, constants: list[Any], captured: list[Any], args: PyTree) -> PyTree:
+        if mesh.size > 1:
+            start += size * lax.axis_index(devices.RUNS)
+        # Past the end, the last run is repeated and then dropped.
+        rows = jax.tree.map(lambda x: x.at[start + jnp.arange(size)].get(mode="clip"), args)
+        return chunk(constants, captured, rows)
+
+    if mesh.size == 1:
+        return outermost_jit(run)
+    whole, split = PartitionSpec(), PartitionSpec(devices.RUNS)
+    spread = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=split, check_vma=False)
+    return outermost_jit(spread, out_shardings=devices.sharding())
+
+
+def _in_order(run: Any, starts: range, inputs: tuple[Any, ...], threads: int) -> Iterator[PyTree]:
+    """Each chunk's result. Few are in flight, which bounds memory and the wait after Ctrl-C."""
+    pool = ThreadPoolExecutor(threads)
+    pending: collections.deque[Future[PyTree]] = collections.deque()
+    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+    def work(start: int) -> PyTree:
+        with jax.enable_x64(x64):  # as a context, the setting belongs to one thread
+            return jax.block_until_ready(run(start, *inputs))
+
+    try:
+        for start in starts:
+            pending.append(pool.submit(work, start))
+            if len(pending) >= 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
+def _store(results: PyTree, part: PyTree, start: int, num_runs: int) -> PyTree:
+    if results is None:
+        results = jax.tree.map(lambda x: jnp.broadcast_to(x[0], (num_runs, *x.shape[1:])), part)
+    return jax.tree.map(
+        lambda whole, x: whole.at[start + jnp.arange(len(x))].set(x, mode="drop"), results, part
+    )
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

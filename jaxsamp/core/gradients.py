@@ -1,0 +1,125 @@
+"""Rules for derivatives that cost nothing when nobody differentiates."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxsamp.core.arrays import PyTree, is_float, leading_size
+from jaxsamp.core.programs import Program
+
+
+@jax.custom_jvp
+def tangent_only(value: jax.Array) -> jax.Array:
+    """Zero, with the derivative of `value`."""
+    return jnp.zeros_like(value)
+
+
+tangent_only.defjvp(lambda primals, tangents: (tangent_only(*primals), *tangents))
+
+
+def refuse_gradient(value: PyTree, sources: PyTree, message: str) -> PyTree:
+    """`value`, unless a derivative reaches one of `sources`, which raises `message`."""
+    moving = [x for x in jax.tree.leaves(sources) if isinstance(x, jax.core.Tracer) and is_float(x)]
+    if not moving:
+        return value
+    guard = jax.custom_jvp(lambda value, sources: value)
+
+    @functools.partial(guard.defjvp, symbolic_zeros=True)
+    def rule(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
+        if any(map(_moves, tangents[1])):
+            raise ValueError(message)
+        return primals[0], tangents[0]
+
+    return guard(value, moving)
+
+
+def void_gradient(value: jax.Array, void: jax.Array, source: PyTree) -> jax.Array:
+    """`value`, whose derivative through `source` is NaN if `void` holds."""
+    guard = jax.custom_jvp(lambda value, void, source: value)
+
+    @functools.partial(guard.defjvp, symbolic_zeros=True)
+    def rule(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
+        tangent = tangents[0]
+        for moved in filter(_moves, jax.tree.leaves(tangents[2])):
+            poison = (jnp.where(primals[1], jnp.nan, 0) * moved.sum()).astype(primals[0].dtype)
+            tangent = tangent + poison if _moves(tangent) else poison
+        return primals[0], tangent
+
+    return guard(value, void, source)
+
+
+def shield(fn: Callable[[], tuple[PyTree, jax.Array]]) -> PyTree:
+    """Call `fn`, which returns a result and whether it succeeded, and give the result.
+
+    A failure has zero derivative, so its NaNs cannot reach parameters that a batch shares.
+    """
+    program = Program(fn)
+
+    def derivative(restrict: Any, primals: list[Any], tangents: list[Any]) -> Any:
+        (result, ok), linear = jax.linearize(restrict(program), primals)
+        return (result, ok), linear([jnp.where(ok, tangent, 0) for tangent in tangents])
+
+    return _with_derivative(program, derivative, program.captured)[0]
+
+
+def long_scan(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
+    """`lax.scan`, whose reverse-mode memory grows as the square root of its length."""
+    row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
+    program = Program(step, carry, row)
+
+    def by(scan: Callable[..., Any]) -> Callable[[Any], Any]:
+        return lambda args: scan(functools.partial(program, args[0]), *args[1:])
+
+    def derivative(restrict: Any, primals: list[Any], tangents: list[Any]) -> Any:
+        return jax.jvp(restrict(by(_scan_in_blocks)), (primals,), (tangents,))
+
+    return _with_derivative(by(lax.scan), derivative, (program.captured, carry, rows))
+
+
+def _scan_in_blocks(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
+    length = leading_size(rows, "rows")
+    root = math.isqrt(length)
+    size = min(range(root // 2 + 1, root + 1), key=lambda size: (length % size > 0, -size))
+    slots = jnp.arange(length + -length % size).reshape(-1, size)
+
+    def slot_step(carry: PyTree, slot: jax.Array) -> tuple[PyTree, PyTree]:
+        row = jax.tree.map(lambda x: x[jnp.minimum(slot, length - 1)], rows)
+        if slots.size == length:
+            return step(carry, row)
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, carry, row)[1])
+        return lax.cond(slot < length, step, lambda carry, _: (carry, blank), carry, row)
+
+    block = jax.checkpoint(functools.partial(lax.scan, slot_step), prevent_cse=False)
+    carry, outputs = lax.scan(block, carry, slots)
+    return carry, jax.tree.map(lambda x: x.reshape(slots.size, *x.shape[2:])[:length], outputs)
+
+
+def _with_derivative(fn: Callable[[Any], Any], derivative: Callable[..., Any], args: PyTree) -> Any:
+    """`fn(args)`, differentiated by `derivative` in those leaves of `args` that move."""
+    leaves, structure = jax.tree.flatten(args)
+    custom = jax.custom_jvp(lambda *leaves: fn(jax.tree.unflatten(structure, leaves)))
+
+    @functools.partial(custom.defjvp, symbolic_zeros=True)
+    def rule(primals: Any, tangents: Any) -> Any:
+        moving = [i for i, tangent in enumerate(tangents) if _moves(tangent)]
+
+        def restrict(whole: Callable[[Any], Any]) -> Callable[[Any], Any]:
+            def part(values: list[Any]) -> Any:
+                merged = dict(enumerate(primals)) | dict(zip(moving, values, strict=True))
+                return whole(jax.tree.unflatten(structure, list(merged.values())))
+
+            return part
+
+        return derivative(restrict, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+    return custom(*leaves)
+
+
+def _moves(tangent: Any) -> bool:
+    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0

@@ -1,0 +1,81 @@
+"""Long loops, run in pieces so that they can show progress and be interrupted."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from tqdm.auto import tqdm
+
+from jaxsamp.core.arrays import PyTree
+from jaxsamp.core.programs import is_tracing
+
+_PIECE_SECONDS = 0.5
+_TRACED_PIECES = 20
+
+Advance = Callable[[PyTree, PyTree, Any, Any], tuple[PyTree, PyTree]]
+
+
+def iterate(
+    advance: Advance, trace: PyTree, state: PyTree, num_steps: int, label: str, progress: bool
+) -> tuple[PyTree, PyTree]:
+    """Take `num_steps` by calls of `advance(trace, state, start, stop) -> (trace, state)`.
+
+    Where the pieces end must make no difference to the result.
+    """
+    if is_tracing():
+        if not progress:
+            return advance(trace, state, 0, num_steps)
+        return _iterate_traced(advance, trace, state, num_steps, label)
+    done, size = 0, 2
+    bar = tqdm(total=num_steps, desc=label) if progress else None
+    while done < num_steps:
+        began, size = time.perf_counter(), min(size, num_steps - done)
+        trace, state = jax.block_until_ready(advance(trace, state, done, done + size))
+        done += size
+        if bar is not None:
+            bar.update(size)
+        size = 1 + int(size * _PIECE_SECONDS / (time.perf_counter() - began))
+    if bar is not None:
+        bar.close()
+    return trace, state
+
+
+def _iterate_traced(
+    advance: Advance, trace: PyTree, state: PyTree, num_steps: int, label: str
+) -> tuple[PyTree, PyTree]:
+    size = -(-num_steps // _TRACED_PIECES)
+    bars: list[tqdm] = []
+
+    def show(done: Any) -> None:
+        if not bars:
+            bars.append(tqdm(total=num_steps, desc=label))
+        bars[0].update(max(0, int(done) - bars[0].n))
+        if done == num_steps:
+            bars.pop().close()
+
+    def piece(index: jax.Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        stop = jnp.minimum((index + 1) * size, num_steps)
+        jax.debug.callback(show, stop)
+        return advance(*carry, index * size, stop)
+
+    return lax.fori_loop(0, -(-num_steps // size), piece, (trace, state))
+
+
+def firm(tree: PyTree) -> PyTree:
+    """The pytree with no weak types, so that a loop's state keeps one signature."""
+    return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.asarray(x).dtype), tree)
+
+
+@jax.custom_batching.custom_vmap
+def any_in_batch(flag: jax.Array) -> jax.Array:
+    """Whether `flag` holds for any run of the enclosing `vmap`s.
+
+    A branch or a loop on this stays a real one under `vmap`, and not a selection between results.
+    """
+    return flag
+
+
+any_in_batch.def_vmap(lambda size, batched, flags: (any_in_batch(flags.any()), False))

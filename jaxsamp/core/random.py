@@ -1,0 +1,99 @@
+"""Keys, and uniform and normal noise from JAX's Threefry generator.
+
+`jax.random` keeps one word of each two-word Threefry block, and makes normals by an inverse error
+function. Keeping both words and pairing them by Box and Muller's method takes under half the time.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry2x32_p
+
+Key = jax.Array
+Shape = tuple[int, ...]
+
+
+def as_key(key: Any) -> Key:
+    """One typed Threefry key, from a typed key of any kind or a `PRNGKey` array."""
+    dtype = getattr(key, "dtype", None)
+    if dtype == np.uint32 and key.ndim > 0:
+        key = jax.random.wrap_key_data(key)
+    elif not (isinstance(key, jax.Array) and jnp.issubdtype(dtype, jax.dtypes.prng_key)):
+        raise TypeError(
+            "The first argument must be a random key, such as jax.random.key(0), "
+            f"and got {type(key).__name__}."
+        )
+    if key.shape != ():
+        raise ValueError(f"Expected one key, and got {key.shape}. Use map_runs or vmap for many.")
+    if jax.random.key_impl(key) != "threefry2x32":
+        return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+    return key
+
+
+def step_keys(key: Key, first: Any, num_steps: int) -> Key:
+    """A key for each step from `first` on, so that a resumed run may reuse its key."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(num_steps))
+
+
+def uniform_pair(
+    words: tuple[jax.Array, jax.Array], index: jax.Array, attempt: Any, dtype: Any
+) -> tuple[jax.Array, jax.Array]:
+    """Two uniforms strictly inside (0, 1) for each `index`, from the two words of a key."""
+
+    def block(half: int) -> list[jax.Array]:
+        # Counting down keeps clear of the counters that `split` and `fold_in` use.
+        counter = ~(2 * jnp.asarray(attempt, jnp.uint32) + half)
+        bits = threefry2x32_p.bind(*jnp.broadcast_arrays(*words, counter, index.astype(jnp.uint32)))
+        return [(word >> 1).astype(jnp.int32).astype(wide) for word in bits]
+
+    wide = jnp.promote_types(dtype, jnp.float32)
+    fine = [(x + 0.5) * 2.0**-31 for x in block(1)] if wide == jnp.float64 else [0.5, 0.5]
+    limits = jnp.finfo(dtype)
+    u, v = (
+        jnp.clip(((x + low) * 2.0**-31).astype(dtype), limits.tiny, 1 - limits.epsneg)
+        for x, low in zip(block(0), fine, strict=True)
+    )
+    return u, v
+
+
+def key_words(key: Key) -> tuple[jax.Array, jax.Array]:
+    """The two words of a key, for `uniform_pair`."""
+    data = jax.random.key_data(as_key(key))
+    return data[0], data[1]
+
+
+def uniform(key: Key, shape: Shape = (), dtype: Any = float) -> jax.Array:
+    """Uniform draws strictly inside (0, 1)."""
+    return _join(_pairs(key, shape, dtype), shape)
+
+
+def normal(key: Key, shape: Shape = (), dtype: Any = float) -> jax.Array:
+    """Standard normal draws."""
+    return _join(normal_pair(*_pairs(key, shape, dtype)), shape)
+
+
+def normal_pair(u: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two independent standard normals from two uniforms."""
+    radius = jnp.sqrt(-2 * jnp.log(u))
+    # Taylor series for half the angle are exact to rounding, and vectorise where `sin` does not.
+    half = math.pi * (v - 0.5)
+    sin = cos = jnp.zeros_like(half)
+    for k in reversed(range(12 if u.dtype == jnp.float64 else 7)):
+        sin = 1 / math.factorial(2 * k + 1) - sin * half**2
+        cos = 1 / math.factorial(2 * k) - cos * half**2
+    sin *= half
+    return radius * (cos - sin) * (cos + sin), radius * 2 * sin * cos
+
+
+def _pairs(key: Key, shape: Shape, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    index = lax.iota(jnp.uint32, (math.prod(shape) + 1) // 2)
+    return uniform_pair(key_words(key), index, 0, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _join(halves: tuple[jax.Array, jax.Array], shape: Shape) -> jax.Array:
+    size = math.prod(shape)
+    return (halves[0] if size == 1 else jnp.concatenate(halves)[:size]).reshape(shape)

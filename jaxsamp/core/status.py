@@ -1,0 +1,168 @@
+"""Numerical failure: a code that survives `jit`, and the words for it."""
+
+import enum
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsamp.core.struct import Struct
+
+T = TypeVar("T")
+
+
+class Status(enum.IntEnum):
+    """How a run ended. Results hold it as an integer array, with one entry for each run."""
+
+    OK = 0
+    ZERO_WEIGHTS = 1
+    INVALID_DENSITY = 2
+    INVALID_DRAW = 3
+    PARTLY_MISSING = 4
+    INVALID_NUM_ROWS = 5
+    BROKEN_ENVELOPE = 6
+    TOO_FEW_ACCEPTED = 7
+    BAD_START = 8
+    IMPROPER_DENSITY = 9
+    STUCK = 10
+    DIVERGED = 11
+    ZERO_GRADIENT = 12
+    COLLAPSED = 13
+    NOT_SETTLED = 14
+
+
+MESSAGES = {
+    Status.OK: "OK",
+    Status.ZERO_WEIGHTS: (
+        "every weight is zero: no sample is possible under the target or the observation. "
+        "Check the data, or use more samples, a wider proposal or a heavier-tailed observation"
+    ),
+    Status.INVALID_DENSITY: (
+        "a log density is NaN or +inf. Look for an invalid parameter, such as a negative scale, "
+        "and return -inf outside the support"
+    ),
+    Status.INVALID_DRAW: (
+        "a draw is NaN or invalid. Look for an invalid parameter, such as a negative scale, "
+        "or a NaN among the parameters or inputs"
+    ),
+    Status.PARTLY_MISSING: (
+        "an observation is partly missing, and its density cannot drop a component. "
+        "Return one log density for each component, or mark the whole row as missing"
+    ),
+    Status.INVALID_NUM_ROWS: "num_rows is negative or exceeds the number of observations",
+    Status.BROKEN_ENVELOPE: (
+        "the density rises above the envelope, so the bound is too low. "
+        "Raise log_bound, or use a proposal with heavier tails"
+    ),
+    Status.TOO_FEW_ACCEPTED: (
+        "too few proposals were accepted within the limit on trials. "
+        "Check that the proposal covers the target, and that the bound is tight"
+    ),
+    Status.BAD_START: (
+        "the start is outside the support: its log density is -inf, or it breaks a constraint. "
+        "Start where the density is positive"
+    ),
+    Status.IMPROPER_DENSITY: (
+        "the density is improper: it is constant, or does not fall away in some direction. "
+        "Check that it is a log density, and that every variable has a prior or a bound"
+    ),
+    Status.STUCK: (
+        "the chain is stuck: it never moved. Use a smaller step, a longer warm-up or another start"
+    ),
+    Status.DIVERGED: (
+        "the fit diverged: its objective, gradient or parameters are not finite. "
+        "Add constraints, start elsewhere, or lower the learning rate"
+    ),
+    Status.ZERO_GRADIENT: (
+        "the gradient of a free parameter was always exactly zero: it is unused, or is rounded. "
+        "Mark it as fixed, or use iterated_filtering, which needs no gradient"
+    ),
+    Status.COLLAPSED: (
+        "the fit collapsed: the latent draws lost their spread, as when a variance reaches zero. "
+        "Use more samples a step, add a prior, or start elsewhere"
+    ),
+    Status.NOT_SETTLED: (
+        "the trace is still moving. Raise num_steps, or go on from the parameters reached"
+    ),
+}
+
+
+class SamplingError(RuntimeError):
+    """Raised by `check` for a result that failed."""
+
+
+class Result(Struct):
+    """The base of everything that carries a `status`. Printing one gives a short summary."""
+
+    _shown: ClassVar[tuple[str, ...]] = ()
+
+    def _detail(self, run: tuple[int, ...]) -> str:
+        """What is known about one run's failure, beyond its cause."""
+        step = getattr(self, "failed_step", None)
+        return "" if step is None or np.asarray(step)[run] < 0 else f" at step {step[run]}"
+
+    def _outcome(self) -> str:
+        codes = np.asarray(self.status)  # type: ignore[attr-defined]
+        if not codes.any():
+            return "OK"
+        run = tuple(int(i) for i in np.argwhere(codes)[0])
+        status = Status(int(codes[run]))
+        where = ""
+        if run:
+            index = run[0] if len(run) == 1 else run
+            where = f" in run {index} ({np.count_nonzero(codes)} of {codes.size} failed)"
+        return f"{status.name}{where}{self._detail(run)}: {MESSAGES[status]}."
+
+    def __repr__(self) -> str:
+        if not all(map(_is_concrete, jax.tree.leaves(self))):
+            return super().__repr__()
+        lines = [f"  {name}: {_brief(getattr(self, name))}" for name in self._shown]
+        return "\n".join([type(self).__name__, *lines, f"  status: {self._outcome()}"])
+
+
+def check(result: T) -> T:
+    """Return `result` if all of its runs succeeded.
+
+    Args:
+        result: any result, a batch of them, or a pytree that holds some.
+
+    Raises:
+        SamplingError: naming the cause, the run and the step of the first failure.
+    """
+    parts = jax.tree.leaves(result, is_leaf=lambda part: isinstance(part, Result))
+    results = [part for part in parts if isinstance(part, Result)]
+    if not results:
+        raise TypeError(f"check needs a result with a status, and got {type(result).__name__}.")
+    for part in results:
+        if isinstance(part.status, jax.core.Tracer):  # type: ignore[attr-defined]
+            raise TypeError("check cannot raise under jit or vmap: return the result, and check it.")
+        if (outcome := part._outcome()) != "OK":
+            raise SamplingError(outcome)
+    return result
+
+
+def first_failure(causes: Mapping[Status, Any], before: Any = Status.OK.value) -> jax.Array:
+    """The status `before` if that is a failure, else the first of `causes` that holds, else OK."""
+    status = jnp.zeros((), jnp.int32)
+    for cause, holds in reversed(list(causes.items())):
+        status = jnp.where(holds, cause.value, status)
+    return jnp.where(before != 0, before, status).astype(jnp.int32)
+
+
+def _is_concrete(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and not isinstance(
+        leaf, jax.core.Tracer
+    )
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name}: {_brief(part)}" for name, part in value.items()) + "}"
+    if not _is_concrete(value):
+        return "(" + ", ".join(map(_brief, jax.tree.leaves(value))) + ")"
+    if value.size > 8:
+        return f"{value.dtype}{list(value.shape)}"
+    number = {"float_kind": "{:.6g}".format}
+    return np.array2string(np.asarray(value), formatter=number).replace("\n", "")  # type: ignore[arg-type]

@@ -1,0 +1,30 @@
+"""What is drawn from. Anything with `sample` and `log_prob` will do; these are fast and exact.
+
+`log_prob` gives one term for each independent component, and -inf outside the support. Invalid
+parameters give NaN, or a draw of -1,000,000,000 where the draws are integers.
+"""
+
+from jaxsamp.distributions.base import Custom, Distribution
+from jaxsamp.distributions.categorical import Categorical
+from jaxsamp.distributions.continuous import Cauchy, Exponential, Normal, Uniform
+from jaxsamp.distributions.counts import Binomial, NegativeBinomial, Poisson
+from jaxsamp.distributions.gamma import Beta, Gamma
+from jaxsamp.distributions.multivariate import MultivariateNormal
+from jaxsamp.distributions.truncated import TruncatedNormal
+
+__all__ = [
+    "Beta",
+    "Binomial",
+    "Categorical",
+    "Cauchy",
+    "Custom",
+    "Distribution",
+    "Exponential",
+    "Gamma",
+    "MultivariateNormal",
+    "NegativeBinomial",
+    "Normal",
+    "Poisson",
+    "TruncatedNormal",
+    "Uniform",
+]

@@ -1,0 +1,116 @@
+"""Distributions of counts, accurate in float32 at counts in the millions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsamp.core.arrays import INVALID_COUNT, as_array, as_floats, is_float
+from jaxsamp.core.random import Key, Shape
+from jaxsamp.distributions import count_draws
+from jaxsamp.distributions.base import Builtin, guard, is_positive
+from jaxsamp.distributions.gamma import Gamma
+from jaxsamp.distributions.saddle import (
+    count_remainder,
+    log_binomial,
+    log_poisson,
+    stirling_remainder,
+)
+
+
+class Poisson(Builtin):
+    """The Poisson distribution. Draws need a rate under 2e9, unless `jax_enable_x64` is on."""
+
+    rate: Any
+
+    has_rsample = False
+
+    def _sample(self, key: Key, shape: Shape) -> jax.Array:
+        valid = (self.rate >= 0) & (self.rate < 0.99 * jnp.iinfo(jnp.result_type(int)).max)
+        counts = count_draws.poisson(key, shape, jnp.where(valid, self.rate, 0))
+        return jnp.where(valid, counts, INVALID_COUNT)
+
+    def _log_prob(self, x: jax.Array) -> jax.Array:
+        k, is_count = _as_count(x, self.dtype)
+        inner = is_count & (k > 0) & is_positive(self.rate)
+        k_inner, rate = jnp.where(k > 0, k, 1), jnp.where(inner, self.rate, 1)
+        gap = k_inner - rate + _rounding(x, k)
+        value = jnp.where(inner, log_poisson(k_inner, rate, gap, count_remainder), -self.rate)
+        return guard(value, x, inner | (x == 0), self.rate >= 0)
+
+
+class Binomial(Builtin):
+    """The number of successes in `total_count` trials, which has to be a whole number."""
+
+    total_count: Any
+    probs: Any
+
+    has_rsample = False
+
+    def __post_init__(self) -> None:
+        total = jnp.asarray(as_array(self.total_count, "total_count"))
+        if is_float(total):
+            total = jnp.where(total.astype(int) == total, total, INVALID_COUNT)
+        self._set(total_count=total.astype(int), probs=as_floats(self.probs)[0])
+        self._require_broadcast()
+
+    def _valid(self) -> jax.Array:
+        return (self.total_count >= 0) & (self.probs >= 0) & (self.probs <= 1)
+
+    def _sample(self, key: Key, shape: Shape) -> jax.Array:
+        valid, rarer = self._valid(), jnp.minimum(self.probs, 1 - self.probs)
+        counts = count_draws.binomial(key, shape, self.total_count, jnp.where(valid, rarer, 0))
+        counts = jnp.where(self.probs > 0.5, self.total_count - counts, counts)
+        return jnp.where(valid, counts, INVALID_COUNT)
+
+    def _log_prob(self, x: jax.Array) -> jax.Array:
+        # Counting the rarer outcome keeps its mean, and the gap from it, accurate.
+        flip, successes = self.probs > 0.5, x.astype(int)
+        p = jnp.where(flip, 1 - self.probs, self.probs)
+        rare = jnp.where(flip, self.total_count - successes, successes)
+        possible = (successes == x) & (rare >= 0) & (rare <= self.total_count)
+        possible &= (rare == 0) | (p > 0)
+        inner = possible & (rare > 0) & (rare < self.total_count)
+        k, j = (jnp.where(inner, c, 1).astype(p.dtype) for c in (rare, self.total_count - rare))
+        mean = (k + j) * jnp.where(inner, p, 0.5)
+        gap = k - mean + _rounding(jnp.where(inner, rare, 1), k)
+        middle = log_binomial((k, j), (mean, k + j - mean), gap, count_remainder)
+        ends = jnp.where(rare == 0, jnp.log1p(-p), jnp.log(jnp.where(p > 0, p, 1)))
+        return guard(jnp.where(inner, middle, self.total_count * ends), x, possible, self._valid())
+
+
+class NegativeBinomial(Builtin):
+    """Counts whose variance is `mean + mean**2 / concentration`. A mean of zero gives zero."""
+
+    mean: Any
+    concentration: Any
+
+    has_rsample = False
+
+    def _sample(self, key: Key, shape: Shape) -> jax.Array:
+        mixing_key, key = jax.random.split(key)
+        mixing = Gamma(self.concentration, self.concentration)._sample(mixing_key, shape)
+        return Poisson(jnp.where(self.mean >= 0, self.mean * mixing, jnp.nan))._sample(key, shape)
+
+    def _log_prob(self, x: jax.Array) -> jax.Array:
+        k, is_count = _as_count(x, self.dtype)
+        r = self.concentration
+        inner = is_count & (k > 0) & is_positive(self.mean)
+        k, mean = jnp.where(k > 0, k, 1), jnp.where(inner, self.mean, 1)
+        share = (k + r) / (mean + r)
+        gap = r / (mean + r) * (k - mean)
+        value = log_binomial((k, r), (share * mean, share * r), gap, stirling_remainder)
+        value = jnp.where(inner, value - jnp.log1p(k / r), -r * jnp.log1p(self.mean / r))
+        return guard(value, x, inner | (x == 0), (self.mean >= 0) & is_positive(r))
+
+
+def _as_count(x: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """`x` as floats, with 0 where it is no count, and where it is one."""
+    k = x.astype(dtype)
+    is_count = (k >= 0) & (k < jnp.inf) & (k == jnp.floor(k))
+    return jnp.where(is_count, k, 0), is_count
+
+
+def _rounding(x: jax.Array, k: jax.Array) -> Any:
+    """What the float `k` lost of the integer `x`."""
+    return 0 if is_float(x) else jnp.where(k > 2**24, x.astype(int) - k.astype(int), 0)

@@ -1,0 +1,189 @@
+"""Drawing from and scoring any distribution, or any pytree of distributions and plain arrays."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsamp.core.arrays import PyTree, as_array, as_arrays, is_float, shapes
+from jaxsamp.core.gradients import refuse_gradient, tangent_only
+from jaxsamp.core.programs import Program
+from jaxsamp.core.random import Key
+from jaxsamp.distributions.base import Builtin, Custom, FromNoise
+
+_NO_GRADIENT = (
+    "Cannot differentiate through a simulator that has no density. Give its Custom a log_prob, "
+    "or set has_rsample=True if its draws are smooth in the parameters. To fit the model as it "
+    "is, use iterated_filtering, which needs no gradient."
+)
+
+
+def is_distribution(node: Any) -> bool:
+    """Whether a node of a pytree is a distribution."""
+    return hasattr(node, "sample") and hasattr(node, "log_prob")
+
+
+def split(distribution: PyTree) -> tuple[list[Any], Any]:
+    """The independent parts, which are distributions or arrays, and how they are arranged."""
+    leaves, structure = jax.tree.flatten(distribution, is_leaf=_is_part)
+    for leaf in leaves:
+        if not (is_distribution(leaf) or isinstance(leaf, int | float | list) or hasattr(leaf, "dtype")):
+            raise TypeError(
+                "Expected a distribution, with `sample` and `log_prob`, and got "
+                f"{type(leaf).__name__}. Wrap plain functions in jaxsamp.distributions.Custom."
+            )
+    if not leaves:
+        raise TypeError(f"Expected a distribution, and got {distribution!r}. Is a return missing?")
+    return [x if is_distribution(x) else jnp.asarray(as_array(x)) for x in leaves], structure
+
+
+def _is_part(node: Any) -> bool:
+    return is_distribution(node) or (isinstance(node, list) and hasattr(as_arrays(node), "dtype"))
+
+
+def has_density(distribution: PyTree) -> bool:
+    """Whether every part can be scored."""
+    return not any(isinstance(x, Custom) and x.density is None for x in split(distribution)[0])
+
+
+def sample(key: Key, distribution: PyTree) -> PyTree:
+    """One draw. A derivative passes through only the parts that have `has_rsample`."""
+    parts = split(distribution)[0]
+    keys = [key] if len(parts) == 1 else jax.random.split(key, len(parts))
+    return _from_noise(distribution, [_recipe(x)(k, ()) for x, k in zip(parts, keys, strict=True)])
+
+
+def sample_each(
+    key: Key,
+    make: Callable[[PyTree], PyTree],
+    inputs: PyTree,
+    size: int,
+    then: Callable[[PyTree, PyTree, PyTree], PyTree] = lambda given, distribution, draw: draw,
+) -> PyTree:
+    """A draw from `make(given)` for each of `size` rows of `inputs`, passed through `then`.
+
+    Noise is drawn in blocks, but distributions never leave the `vmap` that made them: one of
+    NumPyro's that did would give every row the same noise.
+    """
+    recipes: list[Any] = []
+    row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), inputs)
+    jax.eval_shape(lambda given: recipes.extend(map(_recipe, split(make(given))[0])), row)
+    keys = [key] if len(recipes) == 1 else jax.random.split(key, len(recipes))
+    noise = [recipe(key, (size,)) for recipe, key in zip(recipes, keys, strict=True)]
+
+    def one(given: PyTree, noise: list[Any]) -> PyTree:
+        distribution = make(given)
+        return then(given, distribution, _from_noise(distribution, noise))
+
+    return jax.vmap(one, axis_size=size)(inputs, noise)
+
+
+def _recipe(part: Any) -> Callable[[Key, tuple[int, ...]], Any]:
+    """How to draw the noise of a batch of parts like this one: as numbers, keys or nothing."""
+    if isinstance(part, FromNoise):
+        noise, shape, dtype = part.noise, part.shape, part.dtype
+        return lambda key, batch: noise(key, batch + shape, dtype)
+    if is_distribution(part):
+        return lambda key, batch: jax.random.split(key, batch) if batch else key
+    return lambda key, batch: None
+
+
+def _from_noise(distribution: PyTree, noise: list[Any]) -> PyTree:
+    def draw(part: Any, noise: Any) -> PyTree:
+        if not is_distribution(part):
+            return part
+        if not has_density(part) and not part.has_rsample:
+            simulator = Program(part.sample, noise)
+            drawn = simulator(lax.stop_gradient(simulator.captured), noise)
+            return refuse_gradient(drawn, simulator.captured, _NO_GRADIENT)
+        drawn = part.from_noise(noise) if isinstance(part, FromNoise) else part.sample(noise)
+        return drawn if _is_pathwise(part) else lax.stop_gradient(drawn)
+
+    parts, structure = split(distribution)
+    return jax.tree.unflatten(structure, [draw(*pair) for pair in zip(parts, noise, strict=True)])
+
+
+def _is_pathwise(part: Any) -> bool:
+    return not is_distribution(part) or getattr(part, "has_rsample", False)
+
+
+def score_term(distribution: PyTree, draw: PyTree) -> Any:
+    """Zero, with the derivative that the parts with no `has_rsample` leave out of a draw."""
+    scored = [(x, value) for x, value in pair(distribution, draw, "A draw") if not _is_pathwise(x)]
+    return sum(tangent_only(terms(x, value).sum()) for x, value in scored if has_density(x))
+
+
+def log_prob(distribution: PyTree, value: PyTree, name: str = "The value") -> jax.Array:
+    """The log density of one draw: the sum over its parts and their components."""
+    totals = (terms(part, x, name).sum() for part, x in pair(distribution, value, name))
+    return functools.reduce(jnp.add, totals)
+
+
+def pair(distribution: PyTree, value: PyTree, name: str) -> Iterator[tuple[Any, PyTree]]:
+    """Each part with its share of `value`."""
+    parts, structure = split(distribution)
+    try:
+        return zip(parts, structure.flatten_up_to(value), strict=True)
+    except ValueError:
+        raise ValueError(
+            f"{name} has shape {shapes(value)}, but its distribution is arranged as {structure}."
+        ) from None
+
+
+def terms(part: Any, value: PyTree, name: str = "The value") -> jax.Array:
+    """One part's log density, as one term or several, once the shape of `value` is known to fit."""
+    like = describe(part)
+    if like is not None and shapes(like) != shapes(value):
+        raise ValueError(
+            f"{name} has shape {shapes(value)}, but its distribution draws shape {shapes(like)}. "
+            "Nothing is broadcast: reshape the data, or the distribution's parameters. "
+            "(Observations have time on their first axis, so a single row is y[None].)"
+        )
+    if not is_distribution(part):
+        return _point_mass(part, value)
+    if not isinstance(part, Builtin | Custom) and hasattr(like, "dtype") and not is_float(like):
+        # Counts with gaps arrive as floats, which other libraries' mass functions may refuse.
+        whole = jnp.asarray(value).astype(like.dtype)
+        result = jnp.asarray(part.log_prob(whole))
+        return jnp.where(jnp.all(whole == value), result, -jnp.inf)
+    result = jnp.asarray(part.log_prob(value))
+    if result.ndim and not any(x.shape[: result.ndim] == result.shape for x in jax.tree.leaves(value)):
+        raise ValueError(
+            f"{name} has shape {shapes(value)}, but its log density has shape {result.shape}. "
+            "Something was broadcast: return one number, or one for each component."
+        )
+    return result.astype(jnp.result_type(float, result))
+
+
+def describe(part: Any) -> PyTree:
+    """The shape and type of one draw, or None for a part that cannot be drawn from."""
+    if isinstance(part, Builtin):
+        return jax.ShapeDtypeStruct(part.shape, part.dtype)
+    if not is_distribution(part):
+        return part
+    if isinstance(part, Custom) and part.sampler is None:
+        return None
+    try:
+        return jax.eval_shape(lambda: part.sample(jax.random.key(0)))
+    except NotImplementedError:
+        return None
+
+
+def _point_mass(point: jax.Array, value: jax.Array) -> jax.Array:
+    # The same sum, compiled in two places, may round differently in its last bits.
+    slack = 4 * jnp.finfo(point.dtype).eps * jnp.abs(point) if is_float(point) else 0
+    found = (value == point) | (jnp.abs(jnp.subtract(value, point * 1.0)) < slack)
+    return jnp.where(found, 0.0, -jnp.inf)
+
+
+def bounds(part: Any) -> PyTree:
+    """The values at which a part's density drops to zero, as far as it declares them."""
+    if not is_distribution(part):
+        return part
+    try:
+        return getattr(part, "support", None)
+    except NotImplementedError:
+        return None

@@ -1,0 +1,186 @@
+"""One step of the particle filter, which the smoother, the tuner and particle Gibbs share."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsamp.core.arrays import PyTree, cast_like, is_invalid, require_like, select
+from jaxsamp.core.gradients import refuse_gradient, tangent_only, void_gradient
+from jaxsamp.core.indexing import take
+from jaxsamp.core.loops import any_in_batch, firm
+from jaxsamp.core.random import Key, step_keys
+from jaxsamp.core.status import Status, first_failure
+from jaxsamp.core.struct import Struct, static
+from jaxsamp.distributions import Custom, tree
+from jaxsamp.filtering.model import StateSpaceModel, as_state
+from jaxsamp.filtering.observations import Row, observation_log_prob
+from jaxsamp.weights.logspace import Weights, flag_invalid, normalize
+from jaxsamp.weights.resampling import Resampler, ancestors, resampling_noise
+
+_MOVING_BOUNDS = (
+    "Cannot differentiate the filter: the bounds of {} move with the state or the parameters, so "
+    "its density jumps. Use a smooth density, or fit with iterated_filtering, which needs no "
+    "gradient."
+)
+
+
+class Cloud(NamedTuple):
+    """Weighted particles. The log weights are normalised."""
+
+    particles: PyTree
+    log_weights: jax.Array
+    weights: Weights
+
+
+class Noise(NamedTuple):
+    """The randomness of one step."""
+
+    resampling: tuple[Key, jax.Array]
+    moving: Key
+
+
+def draw_noise(key: Key, first: Any, num_steps: int) -> Noise:
+    """The randomness of every step, which is far cheaper to draw before the loop."""
+
+    def one(key: Key) -> Noise:
+        resampling_key, moving_key = jax.random.split(key)
+        return Noise(resampling_noise(resampling_key), moving_key)
+
+    return jax.vmap(one)(step_keys(key, first, num_steps))
+
+
+def as_cloud(particles: PyTree, log_weights: jax.Array) -> Cloud:
+    """Particles with their weights normalised."""
+    weights = normalize(log_weights)
+    normalized = jnp.where(weights.status == 0, log_weights - weights.log_total, -jnp.inf)
+    return Cloud(particles, normalized, weights)
+
+
+class Filter(Struct):
+    """A model and the settings of its filter."""
+
+    model: StateSpaceModel
+    proposal: Callable[..., PyTree] | None
+    resampler: Resampler
+    ess_threshold: Any
+    """None where `always` decides."""
+    always: bool | None = static()
+    """Whether every step resamples, or none does; None if that depends on the ESS."""
+    num_particles: int = static()
+
+    def start(self, key: Key, params: PyTree, inputs: PyTree) -> Cloud:
+        """Draw the initial particles. `inputs` is any one row."""
+
+        def weigh(_: None, initial: PyTree, state: PyTree) -> tuple[PyTree, jax.Array]:
+            score = jnp.zeros(()) + tree.score_term(initial, state)
+            state = as_state(self.model, params, state, inputs)
+            return state, flag_invalid(score, {Status.INVALID_DRAW: is_invalid(state)})
+
+        particles, log_weights = tree.sample_each(
+            key, lambda _: self.model.initial(params), None, self.num_particles, weigh
+        )
+        # The weights add up to one, but the score of that sum is part of the likelihood's.
+        return firm(as_cloud(particles, log_weights))
+
+    def step(self, params: PyTree, cloud: Cloud, row: Row, noise: Noise) -> tuple[Cloud, jax.Array]:
+        """Resample, move and weigh. Returns the new particles, and each one's ancestor."""
+        indices, parents, log_weights = self.resample(cloud, noise)
+        return self.move(params, parents, log_weights, row, noise.moving, cloud), indices
+
+    def resample(self, cloud: Cloud, noise: Noise) -> tuple[jax.Array, PyTree, jax.Array]:
+        """The ancestors' indices, the ancestors, and the normalised log weights to go on with."""
+        size = self.num_particles
+        same = jnp.arange(size, dtype=jnp.int32)
+        if self.always is False:
+            return same, cloud.particles, cloud.log_weights
+        weights = lax.stop_gradient(cloud.weights)
+
+        def choose() -> jax.Array:
+            return ancestors(self.resampler, noise.resampling, weights, size)
+
+        if self.always:
+            due, indices = True, choose()
+        else:
+            due = (weights.ess < self.ess_threshold * size) | (self.ess_threshold >= 1)
+            indices = lax.cond(any_in_batch(due), lambda: jnp.where(due, choose(), same), lambda: same)
+        # A child keeps the derivative of its ancestor's weight (Ścibior and Wood, 2021).
+        reset = tangent_only(take(cloud.log_weights, indices)) - math.log(size)
+        return indices, take(cloud.particles, indices), jnp.where(due, reset, cloud.log_weights)
+
+    def move(
+        self,
+        params: PyTree,
+        parents: PyTree,
+        log_weights: jax.Array,
+        row: Row,
+        key: Key,
+        like: Cloud,
+        pinned: PyTree = None,
+    ) -> Cloud:
+        """Move and weigh. If a state is `pinned`, the first particle moves to it."""
+        size = self.num_particles
+
+        def transition(parent: PyTree) -> PyTree:
+            return self.model.transition(params, parent, row.inputs)
+
+        def proposal(parent: PyTree) -> PyTree:
+            return self.proposal(params, parent, row.inputs, row.observation)  # type: ignore[misc]
+
+        def draw(make: Callable[[PyTree], PyTree]) -> tuple[PyTree, jax.Array]:
+            def weigh(given: Any, source: PyTree, state: PyTree) -> tuple[PyTree, jax.Array]:
+                parent, index = given
+                require_like(state, parent, f"A draw from the {make.__name__}")
+                if pinned is not None:
+                    state = select(index == 0, pinned, state)
+                gain = tree.score_term(source, state)
+                if make is proposal:
+                    gain += _correction(transition(parent), source, state)
+                return cast_like(state, parent), jnp.asarray(gain, log_weights.dtype)
+
+            given = parents, jnp.arange(size)
+            return tree.sample_each(key, lambda given: make(given[0]), given, size, weigh)
+
+        if self.proposal is None:
+            states, gains = draw(transition)
+        else:
+            states, gains = lax.cond(row.is_empty, lambda: draw(transition), lambda: draw(proposal))
+
+        def weigh(state: PyTree, prior: jax.Array) -> tuple[jax.Array, jax.Array]:
+            distribution = self.model.observation(params, state, row.inputs)
+            fit, lossy = observation_log_prob(distribution, row)
+            fit = _guard_jumps(fit, distribution, state, "an observation")
+            flagged = flag_invalid(prior + fit, {Status.INVALID_DRAW: is_invalid(state)})
+            return jnp.where(prior == -jnp.inf, prior, flagged).astype(prior.dtype), lossy
+
+        priors = jnp.where(log_weights == -jnp.inf, log_weights, log_weights + gains)
+        log_weights, lossy = jax.vmap(weigh, out_axes=(0, None))(states, priors)
+        cloud = as_cloud(states, log_weights)
+        status = first_failure({Status.PARTLY_MISSING: lossy}) 
+        weights = cloud.weights._replace(status=jnp.where(lossy, status, cloud.weights.status))
+        return cast_like(cloud._replace(weights=weights), like)
+
+
+def _correction(transition: PyTree, proposal: PyTree, state: PyTree) -> jax.Array:
+    """The log weight of a state that was drawn from the proposal in place of the transition."""
+    for name, distribution in (("transition", transition), ("proposal", proposal)):
+        if not tree.has_density(distribution):
+            raise TypeError(f"A guided filter needs the density of the {name}, which has none.")
+    prior = tree.log_prob(transition, state, "A draw from the proposal")
+    noisy = [part for part in tree.split(transition)[0] if tree.is_distribution(part)]
+    prior = _guard_jumps(prior, noisy, state, "a transition that has a proposal") if noisy else prior
+    prior = void_gradient(prior, prior == -jnp.inf, state)
+    return jnp.where(prior == -jnp.inf, prior, prior - tree.log_prob(proposal, state))
+
+
+def _guard_jumps(log_prob: jax.Array, distribution: PyTree, state: PyTree, name: str) -> jax.Array:
+    """Keep a density that jumps from giving a derivative that misses the jump."""
+    parts = tree.split(distribution)[0]
+    log_prob = refuse_gradient(log_prob, list(map(tree.bounds, parts)), _MOVING_BOUNDS.format(name))
+    if any(isinstance(part, Custom) for part in parts):
+        # Its bounds are unknown, but a continuous state that is ruled out has crossed one.
+        return void_gradient(log_prob, log_prob == -jnp.inf, state)
+    return log_prob

@@ -1,0 +1,1 @@
+"""Weighted samples, and the one place that normalises and resamples weights."""

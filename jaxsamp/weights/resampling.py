@@ -1,0 +1,108 @@
+"""Resampling by counting offspring, in time linear in the number of samples.
+
+Weights are rounded at random to whole numbers, so that their running sum is exact: in floating
+point it is neither monotone nor flat across zeros, and would draw samples that have no weight.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import Partial
+
+from jaxsamp.core.indexing import MAX_TERM, owners, running_sum, take
+from jaxsamp.core.random import Key, uniform
+from jaxsamp.weights.logspace import Weights
+
+Resampler = str | Callable[[Key, jax.Array, int], jax.Array]
+
+
+def as_resampler(resampler: Any) -> Resampler:
+    """A resampler's name, or a function `(key, weights, num_samples) -> indices`."""
+    if not callable(resampler) and not (isinstance(resampler, str) and resampler in _SCHEMES):
+        raise ValueError(
+            f"Unknown resampler {resampler!r}: choose from {list(_SCHEMES)}, "
+            "or pass a function (key, weights, num_samples) -> indices."
+        )
+    return resampler
+
+
+def resampling_noise(key: Key) -> tuple[Key, jax.Array]:
+    """The randomness of one resampling, which a loop can draw for all its steps beforehand."""
+    key, offset_key = jax.random.split(key)
+    return key, uniform(offset_key, (2,), jnp.float32)
+
+
+def ancestors(
+    resampler: Resampler, noise: tuple[Key, jax.Array], weights: Weights, num_samples: int
+) -> jax.Array:
+    """Indices in which each sample appears, on average, in proportion to its weight."""
+    key, (offset, dither) = noise
+    weights = lax.stop_gradient(weights)
+    if isinstance(resampler, str):
+        scaled = weights.relative.astype(jnp.float32)
+        return _SCHEMES[resampler](key, offset, _whole(scaled, weights.total, dither), num_samples)
+    indices = jnp.asarray(resampler(key, weights.normalized, num_samples))
+    if indices.shape != (num_samples,) or not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise ValueError(
+            f"The resampler must return {num_samples} integer indices, "
+            f"and returned {indices.dtype} of shape {indices.shape}."
+        )
+    return jnp.clip(indices, 0, len(weights.relative) - 1).astype(jnp.int32)
+
+
+def _whole(relative: jax.Array, total: jax.Array, dither: jax.Array) -> jax.Array:
+    """Weights of at most 1 as whole numbers, right on average, whose sum fits in an int32."""
+    # A power of two keeps the result free of the order in which `total` was added up.
+    exponent = jnp.frexp(total.astype(jnp.float32) * 0.99)[1]
+    scale = jnp.minimum(2**30 >> jnp.maximum(exponent, 0), MAX_TERM)
+    scaled = jnp.minimum(relative, 1) * scale.astype(jnp.float32)
+    # Steps of the golden ratio spread one uniform evenly over the samples.
+    turns = lax.iota(jnp.uint32, len(relative)) * jnp.uint32(0x9E3779B9)
+    spread = (turns + (dither * 2.0**32).astype(jnp.uint32)) >> 8
+    floor = jnp.floor(scaled)
+    return floor + ((scaled - floor) * 2.0**24 > spread.astype(jnp.int32).astype(jnp.float32))
+
+
+def _one_per_slot(whole: jax.Array, num_samples: int, offset_at: Callable[..., Any]) -> jax.Array:
+    """Cut the total weight into equal slots, and pick the sample at an offset into each."""
+    sums = running_sum(whole)
+    reach = sums.astype(jnp.float32) * (num_samples / jnp.maximum(sums[-1], 1).astype(jnp.float32))
+    passed = reach.astype(jnp.int32)
+    ends = passed + (reach - passed > offset_at(jnp.minimum(passed, num_samples - 1)))
+    ends = jnp.where(sums == sums[-1], num_samples, jnp.minimum(ends, num_samples))
+    return owners(ends, num_samples)
+
+
+def _systematic(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int) -> jax.Array:
+    return _one_per_slot(whole, num_samples, lambda slots: offset)
+
+
+def _stratified(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int) -> jax.Array:
+    offsets = uniform(key, (num_samples,), jnp.float32)
+    return _one_per_slot(whole, num_samples, Partial(take, offsets))
+
+
+def _multinomial(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int) -> jax.Array:
+    sums = running_sum(whole)
+    points = jax.random.randint(key, (num_samples,), 0, sums[-1], jnp.int32)
+    return jnp.minimum(jnp.searchsorted(sums, points, side="right"), len(sums) - 1).astype(jnp.int32)
+
+
+def _residual(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int) -> jax.Array:
+    expected = whole * (num_samples / jnp.maximum(running_sum(whole)[-1], 1).astype(jnp.float32))
+    certain = jnp.floor(expected)
+    ends = jnp.minimum(jnp.cumsum(certain.astype(jnp.int32)), num_samples)
+    rest = _whole(expected - certain, jnp.float32(num_samples) - ends[-1], offset)
+    drawn = _multinomial(key, offset, rest, num_samples)
+    return jnp.where(jnp.arange(num_samples) < ends[-1], owners(ends, num_samples), drawn)
+
+
+_SCHEMES = {
+    "systematic": _systematic,
+    "stratified": _stratified,
+    "multinomial": _multinomial,
+    "residual": _residual,
+}
