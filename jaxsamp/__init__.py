@@ -1,9 +1,68 @@
 """Differentiable sampling on JAX."""
 
-from jaxsamp import distributions
+from jaxsamp import distributions, plot
 from jaxsamp.core.batching import map_runs
 from jaxsamp.core.constraints import fixed, interval, positive
 from jaxsamp.core.status import SamplingError, Status, check
+from jaxsamp.direct.bound import find_log_bound
+from jaxsamp.direct.importance import importance_sample
+from jaxsamp.direct.inverse import inverse_transform, quantile_from_cdf
+from jaxsamp.direct.rejection import rejection_sample
+from jaxsamp.direct.tabulated import quantile_from_log_density
 from jaxsamp.filtering.filter import particle_filter
 from jaxsamp.filtering.model import StateSpaceModel, simulate
+from jaxsamp.filtering.smoothing import smooth
+from jaxsamp.learn.augmentation import data_augmentation
+from jaxsamp.learn.em import monte_carlo_em, stochastic_em
+from jaxsamp.learn.iterated import iterated_filtering
+from jaxsamp.learn.likelihood import maximize_likelihood
+from jaxsamp.learn.particle_mcmc import path_update, pmmh
+from jaxsamp.learn.tune_filter import tune_filter_proposal
+from jaxsamp.learn.tune_importance import tune_importance_proposal
+from jaxsamp.learn.tune_metropolis import tune_metropolis_proposal
+from jaxsamp.mcmc.chains import run_chains
+from jaxsamp.mcmc.gibbs import gibbs, mcmc_update
+from jaxsamp.mcmc.hastings import metropolis_hastings
+from jaxsamp.mcmc.metropolis import metropolis
+from jaxsamp.mcmc.slice import slice_sampler
 from jaxsamp.weights.sample import Estimate, WeightedSample
+
+__all__ = [
+    "Estimate",
+    "SamplingError",
+    "StateSpaceModel",
+    "Status",
+    "WeightedSample",
+    "check",
+    "data_augmentation",
+    "distributions",
+    "find_log_bound",
+    "fixed",
+    "gibbs",
+    "importance_sample",
+    "interval",
+    "inverse_transform",
+    "iterated_filtering",
+    "map_runs",
+    "maximize_likelihood",
+    "mcmc_update",
+    "metropolis",
+    "metropolis_hastings",
+    "monte_carlo_em",
+    "particle_filter",
+    "path_update",
+    "plot",
+    "pmmh",
+    "positive",
+    "quantile_from_cdf",
+    "quantile_from_log_density",
+    "rejection_sample",
+    "run_chains",
+    "simulate",
+    "slice_sampler",
+    "smooth",
+    "stochastic_em",
+    "tune_filter_proposal",
+    "tune_importance_proposal",
+    "tune_metropolis_proposal",
+]

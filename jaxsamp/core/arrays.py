@@ -188,3 +188,11 @@ def cast_like(tree: PyTree, model: PyTree) -> PyTree:
         return converted
 
     return jax.tree.map(cast, tree, model)
+
+
+def named_leaves(tree: PyTree) -> list[tuple[str, Any]]:
+    """Each leaf with its dotted path, or with "x" if the pytree is one array."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return [
+        (jax.tree_util.keystr(path, simple=True, separator=".") or "x", x) for path, x in leaves
+    ]

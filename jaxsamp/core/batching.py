@@ -42,7 +42,9 @@ def map_runs(
     """
     if not callable(fn):
         raise TypeError(f"map_runs takes a function first, and got {type(fn).__name__}.")
-    args = tuple(as_rows(arg, f"Argument {i + 1} of map_runs") for i, arg in enumerate(batched_args))
+    args = tuple(
+        as_rows(arg, f"Argument {i + 1} of map_runs") for i, arg in enumerate(batched_args)
+    )
     num_runs = leading_size(args, "The arguments of map_runs")
     one_run = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), args)
     program = Program(fn, *one_run)

@@ -72,9 +72,16 @@ def hold(fn: Any, name: str) -> Partial:
     return Partial(_Owner(fn))
 
 
+def lasting(fn: Any, name: str) -> Partial:
+    """`hold`, except that a `Partial` or a `jax.jit` function keeps the code that it has."""
+    return recall(fn) if isinstance(fn, Partial | jax.stages.Wrapped) else hold(fn, name)
+
+
 def recall(fn: Callable[..., Any]) -> Partial:
     """`hold` for a function that cannot carry its owner, which is looked up in its place."""
-    func, args, keywords = (fn.func, fn.args, fn.keywords) if isinstance(fn, Partial) else (fn, (), {})
+    func, args, keywords = (
+        (fn.func, fn.args, fn.keywords) if isinstance(fn, Partial) else (fn, (), {})
+    )
     return Partial(func if isinstance(func, _Owner) else _watch(func).owner(), *args, **keywords)
 
 

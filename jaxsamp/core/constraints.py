@@ -20,7 +20,9 @@ class Constraint(Struct):
 
     def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The value, and the log of its derivative, which is -inf if it rounds to a bound."""
-        low, high = (None if x is None else jnp.asarray(x, free.dtype) for x in (self.low, self.high))
+        low, high = (
+            None if x is None else jnp.asarray(x, free.dtype) for x in (self.low, self.high)
+        )
         if low is not None and high is not None:
             value = low + (high - low) * jax.nn.sigmoid(free)
             slope = jnp.log(high - low) - jax.nn.softplus(free) - jax.nn.softplus(-free)
@@ -80,7 +82,9 @@ class FreeSpace:
         """The free leaves of a pytree as one vector, with no change of scale."""
         leaves = jax.tree.leaves(jax.tree.broadcast(tree, self.position))
         parts = [jnp.broadcast_to(leaves[i], self.leaves[i].shape).ravel() for i in self.moving]
-        return jnp.concatenate(parts).astype(jnp.result_type(*(self.leaves[i] for i in self.moving)))
+        return jnp.concatenate(parts).astype(
+            jnp.result_type(*(self.leaves[i] for i in self.moving))
+        )
 
     def unravel(self, vector: jax.Array, others: PyTree) -> PyTree:
         """The inverse of `ravel`, with the fixed leaves taken from `others`."""
@@ -90,6 +94,19 @@ class FreeSpace:
             stop = start + math.prod(like.shape)
             leaves[i], start = vector[start:stop].reshape(like.shape).astype(like.dtype), stop
         return jax.tree.unflatten(self.structure, leaves)
+
+    def as_tree(self, vector: jax.Array) -> PyTree:
+        """A vector in the shape of a position, with None for each fixed leaf."""
+        leaves = jax.tree.leaves(self.unravel(vector, self.position))
+        return self.structure.unflatten(
+            x if i in self.moving else None for i, x in enumerate(leaves)
+        )
+
+    def units(self) -> jax.Array:
+        """A fit's unit of step: 1, or the size of a start that is unconstrained and larger."""
+        pairs = zip(self.rules, self.leaves, strict=True)
+        sizes = [jnp.abs(x) if rule.low is None and rule.high is None else 1 for rule, x in pairs]
+        return jnp.maximum(self.ravel(self.structure.unflatten(sizes)), 1)
 
     def release(self, position: PyTree) -> jax.Array:
         """The vector that stands for a position."""

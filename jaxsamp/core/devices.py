@@ -44,3 +44,13 @@ def here(tree: PyTree) -> PyTree:
     if len(usable()) == 1:
         return tree
     return jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
+
+
+def split(tree: PyTree) -> PyTree:
+    """Under `jit`, share out the leading axis of each leaf among the devices."""
+    return jax.lax.with_sharding_constraint(tree, sharding(RUNS))
+
+
+def gather(tree: PyTree) -> PyTree:
+    """Under `jit`, put the whole of each leaf on every device."""
+    return jax.lax.with_sharding_constraint(tree, sharding())

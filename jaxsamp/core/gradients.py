@@ -11,7 +11,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxsamp.core.arrays import PyTree, is_float, leading_size
-from jaxsamp.core.programs import Program
+from jaxsamp.core.programs import Program, is_tracing
 
 
 @jax.custom_jvp
@@ -37,6 +37,14 @@ def refuse_gradient(value: PyTree, sources: PyTree, message: str) -> PyTree:
         return primals[0], tangents[0]
 
     return guard(value, moving)
+
+
+def without_gradient(fn: Callable[[], PyTree], message: str) -> PyTree:
+    """`fn()`, unless a derivative reaches something that it closes over, which raises `message`."""
+    if not is_tracing():
+        return fn()
+    program = Program(fn)
+    return refuse_gradient(program(lax.stop_gradient(program.captured)), program.captured, message)
 
 
 def void_gradient(value: jax.Array, void: jax.Array, source: PyTree) -> jax.Array:

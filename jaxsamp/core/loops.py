@@ -19,39 +19,40 @@ Advance = Callable[[PyTree, PyTree, Any, Any], tuple[PyTree, PyTree]]
 
 
 def iterate(
-    advance: Advance, trace: PyTree, state: PyTree, num_steps: int, label: str, progress: bool
+    advance: Advance, trace: PyTree, state: PyTree, num_steps: int, progress: bool, least: int = 1
 ) -> tuple[PyTree, PyTree]:
     """Take `num_steps` by calls of `advance(trace, state, start, stop) -> (trace, state)`.
 
-    Where the pieces end must make no difference to the result.
+    Where the pieces end must make no difference to the result. `least` steps are the fewest that
+    show how long a step takes.
     """
     if is_tracing():
         if not progress:
             return advance(trace, state, 0, num_steps)
-        return _iterate_traced(advance, trace, state, num_steps, label)
-    done, size = 0, 2
-    bar = tqdm(total=num_steps, desc=label) if progress else None
+        return _iterate_traced(advance, trace, state, num_steps)
+    done, size = 0, least
+    bar = tqdm(total=num_steps, unit="step") if progress else None
     while done < num_steps:
         began, size = time.perf_counter(), min(size, num_steps - done)
         trace, state = jax.block_until_ready(advance(trace, state, done, done + size))
         done += size
         if bar is not None:
             bar.update(size)
-        size = 1 + int(size * _PIECE_SECONDS / (time.perf_counter() - began))
+        size = least + int(size * _PIECE_SECONDS / (time.perf_counter() - began))
     if bar is not None:
         bar.close()
     return trace, state
 
 
 def _iterate_traced(
-    advance: Advance, trace: PyTree, state: PyTree, num_steps: int, label: str
+    advance: Advance, trace: PyTree, state: PyTree, num_steps: int
 ) -> tuple[PyTree, PyTree]:
     size = -(-num_steps // _TRACED_PIECES)
     bars: list[tqdm] = []
 
     def show(done: Any) -> None:
         if not bars:
-            bars.append(tqdm(total=num_steps, desc=label))
+            bars.append(tqdm(total=num_steps, unit="step"))
         bars[0].update(max(0, int(done) - bars[0].n))
         if done == num_steps:
             bars.pop().close()

@@ -97,3 +97,16 @@ def _pairs(key: Key, shape: Shape, dtype: Any) -> tuple[jax.Array, jax.Array]:
 def _join(halves: tuple[jax.Array, jax.Array], shape: Shape) -> jax.Array:
     size = math.prod(shape)
     return (halves[0] if size == 1 else jnp.concatenate(halves)[:size]).reshape(shape)
+
+
+def uniform_at(seed: jax.Array, offset: jax.Array, count: jax.Array) -> jax.Array:
+    """Uniform number `count` of the stream that two independent uniforms name.
+
+    Philox fuses with the arithmetic around it, so this suits the inside of a tight loop.
+    """
+    first, second = (
+        lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32) for x in (seed, offset)
+    )
+    key = jax.random.wrap_key_data(first[None], impl="philox2x32")
+    word = jax.random.key_data(jax.random.fold_in(key, (second << 8) + count.astype(jnp.uint32)))[0]
+    return ((word >> 9).astype(jnp.int32).astype(seed.dtype) + 0.5) * 2.0**-23

@@ -137,7 +137,9 @@ def check(result: T) -> T:
         raise TypeError(f"check needs a result with a status, and got {type(result).__name__}.")
     for part in results:
         if isinstance(part.status, jax.core.Tracer):  # type: ignore[attr-defined]
-            raise TypeError("check cannot raise under jit or vmap: return the result, and check it.")
+            raise TypeError(
+                "check cannot raise under jit or vmap: return the result, and check it."
+            )
         if (outcome := part._outcome()) != "OK":
             raise SamplingError(outcome)
     return result
@@ -149,6 +151,13 @@ def first_failure(causes: Mapping[Status, Any], before: Any = Status.OK.value) -
     for cause, holds in reversed(list(causes.items())):
         status = jnp.where(holds, cause.value, status)
     return jnp.where(before != 0, before, status).astype(jnp.int32)
+
+
+def first_failed(statuses: jax.Array, before: Any = Status.OK.value) -> tuple[jax.Array, jax.Array]:
+    """The first failure in a vector and its index, or OK and -1. One `before` counts as index 0."""
+    statuses = statuses.at[0].set(jnp.where(before != 0, before, statuses[0]))
+    index = jnp.where(statuses.any(), jnp.argmax(statuses != 0), -1)
+    return statuses[index], index
 
 
 def _is_concrete(leaf: Any) -> bool:

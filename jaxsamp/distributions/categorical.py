@@ -52,11 +52,15 @@ class Categorical(FromNoise):
         else:
             table = lax.cummax(jnp.where(probs > 0, probs.cumsum(-1), 0), probs.ndim - 1)
             total = table[..., -1]
-            search = jnp.vectorize(lambda a, v: jnp.searchsorted(a, v, "right"), signature="(k),()->()")
+            search = jnp.vectorize(
+                lambda a, v: jnp.searchsorted(a, v, "right"), signature="(k),()->()"
+            )
             index = search(table, noise * total).astype(int)
         return jnp.where(is_positive(total), index, INVALID_COUNT)
 
     def _log_prob(self, x: jax.Array) -> jax.Array:
         index = jnp.clip(x, 0, self.probs.shape[-1] - 1).astype(int)
-        chosen = jnp.vectorize(lambda logits, i: logits[i], signature="(k),()->()")(self.logits, index)
+        chosen = jnp.vectorize(lambda logits, i: logits[i], signature="(k),()->()")(
+            self.logits, index
+        )
         return guard(chosen, x, index == x, ~jnp.isnan(self.logits[..., 0]))

@@ -11,7 +11,7 @@ from jaxsamp.distributions.base import LOG_ROOT_TWO_PI, FromNoise, guard, is_pos
 
 
 class Normal(FromNoise):
-    """The normal distribution. A scale of zero is a point mass, whose log density is 0."""
+    """The normal distribution. A scale of zero is a point mass."""
 
     loc: Any = 0.0
     scale: Any = 1.0
@@ -29,7 +29,7 @@ class Normal(FromNoise):
 def _normal_log_prob(gap: jax.Array, scale: jax.Array) -> jax.Array:
     # Nothing stands between `scale` and its log, so that XLA cancels a scale of exp(x).
     smooth = -0.5 * jnp.square(gap / scale) - jnp.log(scale) - LOG_ROOT_TWO_PI
-    return jnp.where(scale == 0, jnp.log(jnp.where(gap == 0, 1, 0 * gap)), smooth)
+    return jnp.where(scale == 0, jnp.where(gap == 0, jnp.inf, -jnp.inf * jnp.abs(gap)), smooth)
 
 
 @_normal_log_prob.defjvp

@@ -48,14 +48,28 @@ class MultivariateNormal(FromNoise):
 
     def marginal_log_prob(self, x: jax.Array, seen: jax.Array) -> jax.Array:
         """The log density of the components of `x` that are `seen`."""
-        both = seen[..., None] & seen[..., None, :]
-        factor = jnp.linalg.cholesky(jnp.where(both, self.covariance_matrix, jnp.eye(x.shape[-1])))
+        factor = masked_factor(self.scale_tril, seen)
         return _log_density(jnp.where(seen, x - self.loc, 0), factor, seen.sum(-1))
 
 
 def apply(matrix: jax.Array, vector: jax.Array) -> jax.Array:
     """A matrix times a vector, at full precision: a GPU would otherwise keep ten bits."""
     return jnp.einsum("...ij,...j->...i", matrix, vector, precision="highest")
+
+
+def whiten(factor: jax.Array, gap: jax.Array) -> jax.Array:
+    """The solution of `apply(factor, noise) == gap`, for a lower triangular factor."""
+    # Under `vmap` a shared factor is inverted once, which leaves one product for each point.
+    identity = jnp.broadcast_to(jnp.eye(factor.shape[-1], dtype=factor.dtype), factor.shape)
+    return apply(jax.scipy.linalg.solve_triangular(factor, identity, lower=True), gap)
+
+
+def masked_factor(factor: jax.Array, seen: jax.Array) -> jax.Array:
+    """The factor of the covariance in which what is not `seen` is independent, with sd 1."""
+    rows = jnp.where(seen[..., None], factor, 0)
+    unseen = jnp.eye(seen.shape[-1], dtype=factor.dtype) * ~seen[..., None]
+    covariance = jnp.matmul(rows, rows.mT, precision="highest") + unseen
+    return jnp.where(seen.all(-1)[..., None, None], factor, jnp.linalg.cholesky(covariance))
 
 
 @jax.jit
@@ -67,8 +81,5 @@ def _factor(covariance: jax.Array) -> jax.Array:
 
 
 def _log_density(gap: jax.Array, factor: jax.Array, size: Any) -> jax.Array:
-    # Under `vmap` a shared factor is inverted once, which leaves one product for each point.
-    identity = jnp.broadcast_to(jnp.eye(factor.shape[-1], dtype=factor.dtype), factor.shape)
-    white = apply(jax.scipy.linalg.solve_triangular(factor, identity, lower=True), gap)
     log_scale = jnp.log(jnp.diagonal(factor, axis1=-2, axis2=-1)).sum(-1)
-    return -0.5 * jnp.square(white).sum(-1) - log_scale - size * LOG_ROOT_TWO_PI
+    return -0.5 * jnp.square(whiten(factor, gap)).sum(-1) - log_scale - size * LOG_ROOT_TWO_PI

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp.core.arrays import PyTree, as_array, as_arrays, is_float, shapes
-from jaxsamp.core.gradients import refuse_gradient, tangent_only
-from jaxsamp.core.programs import Program
-from jaxsamp.core.random import Key
+from jaxsamp.core.gradients import tangent_only, without_gradient
+from jaxsamp.core.random import Key, Shape
 from jaxsamp.distributions.base import Builtin, Custom, FromNoise
+from jaxsamp.distributions.continuous import Normal
 
 _NO_GRADIENT = (
     "Cannot differentiate through a simulator that has no density. Give its Custom a log_prob, "
@@ -30,7 +30,9 @@ def split(distribution: PyTree) -> tuple[list[Any], Any]:
     """The independent parts, which are distributions or arrays, and how they are arranged."""
     leaves, structure = jax.tree.flatten(distribution, is_leaf=_is_part)
     for leaf in leaves:
-        if not (is_distribution(leaf) or isinstance(leaf, int | float | list) or hasattr(leaf, "dtype")):
+        if not (
+            is_distribution(leaf) or isinstance(leaf, int | float | list) or hasattr(leaf, "dtype")
+        ):
             raise TypeError(
                 "Expected a distribution, with `sample` and `log_prob`, and got "
                 f"{type(leaf).__name__}. Wrap plain functions in jaxsamp.distributions.Custom."
@@ -38,6 +40,12 @@ def split(distribution: PyTree) -> tuple[list[Any], Any]:
     if not leaves:
         raise TypeError(f"Expected a distribution, and got {distribution!r}. Is a return missing?")
     return [x if is_distribution(x) else jnp.asarray(as_array(x)) for x in leaves], structure
+
+
+def as_parts(distribution: PyTree) -> PyTree:
+    """A value, a distribution or a mix of them, with the values made arrays."""
+    leaves, structure = jax.tree.flatten(distribution, is_leaf=_is_part)
+    return structure.unflatten(x if is_distribution(x) else as_array(x) for x in leaves)
 
 
 def _is_part(node: Any) -> bool:
@@ -51,9 +59,7 @@ def has_density(distribution: PyTree) -> bool:
 
 def sample(key: Key, distribution: PyTree) -> PyTree:
     """One draw. A derivative passes through only the parts that have `has_rsample`."""
-    parts = split(distribution)[0]
-    keys = [key] if len(parts) == 1 else jax.random.split(key, len(parts))
-    return _from_noise(distribution, [_recipe(x)(k, ()) for x, k in zip(parts, keys, strict=True)])
+    return from_noise(distribution, noise_source(distribution)(key))
 
 
 def sample_each(
@@ -61,44 +67,52 @@ def sample_each(
     make: Callable[[PyTree], PyTree],
     inputs: PyTree,
     size: int,
-    then: Callable[[PyTree, PyTree, PyTree], PyTree] = lambda given, distribution, draw: draw,
+    then: Callable[[PyTree, PyTree, PyTree], PyTree],
 ) -> PyTree:
-    """A draw from `make(given)` for each of `size` rows of `inputs`, passed through `then`.
+    """`then(given, distribution, draw)` for a draw from `make(given)`, for each row of `inputs`.
 
     Noise is drawn in blocks, but distributions never leave the `vmap` that made them: one of
     NumPyro's that did would give every row the same noise.
     """
-    recipes: list[Any] = []
+    sources: list[Any] = []
     row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), inputs)
-    jax.eval_shape(lambda given: recipes.extend(map(_recipe, split(make(given))[0])), row)
-    keys = [key] if len(recipes) == 1 else jax.random.split(key, len(recipes))
-    noise = [recipe(key, (size,)) for recipe, key in zip(recipes, keys, strict=True)]
+    jax.eval_shape(lambda given: sources.append(noise_source(make(given))), row)
 
     def one(given: PyTree, noise: list[Any]) -> PyTree:
         distribution = make(given)
-        return then(given, distribution, _from_noise(distribution, noise))
+        return then(given, distribution, from_noise(distribution, noise))
 
-    return jax.vmap(one, axis_size=size)(inputs, noise)
-
-
-def _recipe(part: Any) -> Callable[[Key, tuple[int, ...]], Any]:
-    """How to draw the noise of a batch of parts like this one: as numbers, keys or nothing."""
-    if isinstance(part, FromNoise):
-        noise, shape, dtype = part.noise, part.shape, part.dtype
-        return lambda key, batch: noise(key, batch + shape, dtype)
-    if is_distribution(part):
-        return lambda key, batch: jax.random.split(key, batch) if batch else key
-    return lambda key, batch: None
+    return jax.vmap(one, axis_size=size)(inputs, sources[0](key, (size,)))
 
 
-def _from_noise(distribution: PyTree, noise: list[Any]) -> PyTree:
+def noise_source(distribution: PyTree) -> Callable[..., list[Any]]:
+    """`(key, batch=()) -> noise` for distributions shaped like this one: numbers, or else keys."""
+
+    def source_of(part: Any) -> Callable[[Key, Shape], Any]:
+        if isinstance(part, FromNoise):
+            noise, shape, dtype = part.noise, part.shape, part.dtype
+            return lambda key, batch: noise(key, batch + shape, dtype)
+        if is_distribution(part):
+            return lambda key, batch: jax.random.split(key, batch) if batch else key
+        return lambda key, batch: None
+
+    sources = list(map(source_of, split(distribution)[0]))
+
+    def draw(key: Key, batch: Shape = ()) -> list[Any]:
+        keys = [key] if len(sources) == 1 else jax.random.split(key, len(sources))
+        return [source(key, batch) for source, key in zip(sources, keys, strict=True)]
+
+    return draw
+
+
+def from_noise(distribution: PyTree, noise: list[Any]) -> PyTree:
+    """The draw that noise from `noise_source` stands for."""
+
     def draw(part: Any, noise: Any) -> PyTree:
         if not is_distribution(part):
             return part
         if not has_density(part) and not part.has_rsample:
-            simulator = Program(part.sample, noise)
-            drawn = simulator(lax.stop_gradient(simulator.captured), noise)
-            return refuse_gradient(drawn, simulator.captured, _NO_GRADIENT)
+            return without_gradient(lambda: part.sample(noise), _NO_GRADIENT)
         drawn = part.from_noise(noise) if isinstance(part, FromNoise) else part.sample(noise)
         return drawn if _is_pathwise(part) else lax.stop_gradient(drawn)
 
@@ -150,11 +164,15 @@ def terms(part: Any, value: PyTree, name: str = "The value") -> jax.Array:
         result = jnp.asarray(part.log_prob(whole))
         return jnp.where(jnp.all(whole == value), result, -jnp.inf)
     result = jnp.asarray(part.log_prob(value))
-    if result.ndim and not any(x.shape[: result.ndim] == result.shape for x in jax.tree.leaves(value)):
+    if result.ndim and not any(
+        x.shape[: result.ndim] == result.shape for x in jax.tree.leaves(value)
+    ):
         raise ValueError(
             f"{name} has shape {shapes(value)}, but its log density has shape {result.shape}. "
             "Something was broadcast: return one number, or one for each component."
         )
+    if isinstance(part, Normal):  # with a scale of zero, it is a part with no noise
+        return jnp.where(result == jnp.inf, 0, result)
     return result.astype(jnp.result_type(float, result))
 
 

@@ -69,7 +69,9 @@ class TruncatedNormal(FromNoise):
         below = ndtr(a) * noise + ndtr(b) * (1 - noise)
         above = ndtr(-a) * noise + ndtr(-b) * (1 - noise)
         z = jnp.where(below < above, 1, -1) * ndtri(jnp.where(below < above, below, above))
-        draws = jnp.where(in_tail, near + sign * self.scale * offset, self.loc + sign * self.scale * z)
+        draws = jnp.where(
+            in_tail, near + sign * self.scale * offset, self.loc + sign * self.scale * z
+        )
         # Rounding may step over a bound; putting that right is no part of the derivative.
         inside = lax.stop_gradient(jnp.clip(draws, self.low, self.high))
         return jnp.where(self._valid(), inside + (draws - lax.stop_gradient(draws)), jnp.nan)
@@ -105,7 +107,9 @@ def _log_survival(start: jax.Array, offset: jax.Array) -> jax.Array:
 def _tail_offset(start: jax.Array, width: jax.Array, noise: jax.Array) -> jax.Array:
     """How far past `start` the draw lies, by Newton's method from the Rayleigh approximation."""
     kept = -jnp.expm1(_log_survival(start, width))
-    target = jnp.where(kept < 0.5, jnp.log1p((noise - 1) * kept * (kept < 0.5)), jnp.log(1 - kept + noise * kept))
+    target = jnp.where(
+        kept < 0.5, jnp.log1p((noise - 1) * kept * (kept < 0.5)), jnp.log(1 - kept + noise * kept)
+    )
 
     def newton(offset: jax.Array) -> jax.Array:
         return offset + (_log_survival(start, offset) - target) * _mills(start + offset)

@@ -19,7 +19,7 @@ from jaxsamp.core.compiled import compiled
 from jaxsamp.core.gradients import long_scan, shield, tangent_only
 from jaxsamp.core.loops import firm
 from jaxsamp.core.random import Key, as_key
-from jaxsamp.core.status import Result, Status, first_failure
+from jaxsamp.core.status import Result, Status, first_failed, first_failure
 from jaxsamp.core.struct import Struct
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.observations import prepare
@@ -192,7 +192,7 @@ def _filter(
     else:
         cloud = firm(as_cloud(start.particles.samples, start.particles.log_weights))
         first, status, initial_score = start.step, start.status, 0.0
-        status = first_failure({}, jnp.where(status != 0, status, cloud.weights.status))
+        status = jnp.where(status != 0, status, cloud.weights.status)
     if num_rows is not None:
         status = first_failure({Status.INVALID_NUM_ROWS: active.sum() != num_rows}, status)
 
@@ -204,13 +204,16 @@ def _filter(
         gain = jnp.where(row.is_empty, tangent_only(weights.log_total), weights.log_total)
         kept = None if record is None else record(WeightedSample(new.particles, new.log_weights))
         estimates = gain, *weighted_moments(weights, new.particles), weights.ess, kept
-        return new if num_rows is None else select(is_active, new, cloud), (weights.status, estimates)
+        return new if num_rows is None else select(is_active, new, cloud), (
+            weights.status,
+            estimates,
+        )
 
-    cloud, (codes, estimates) = long_scan(step, cloud, (rows, draw_noise(key, first, length), active))
+    cloud, (codes, estimates) = long_scan(
+        step, cloud, (rows, draw_noise(key, first, length), active)
+    )
 
-    codes = jnp.where(active, codes, 0).at[0].set(jnp.where(status != 0, status, codes[0] * active[0]))
-    failed_step = jnp.where(codes.any(), jnp.argmax(codes != 0), -1)
-    status = codes[failed_step]
+    status, failed_step = first_failed(jnp.where(active, codes, 0), status)
     ok = status == 0
     usable = active & (ok | (numbers < failed_step))
     gains = estimates[0].at[0].add(initial_score)

@@ -21,7 +21,9 @@ class Row(NamedTuple):
     def observation(self) -> PyTree:
         """The observation with its NaNs."""
         return jax.tree.map(
-            lambda y, seen: jnp.where(seen, y, jnp.nan) if is_float(y) else y, self.values, self.seen
+            lambda y, seen: jnp.where(seen, y, jnp.nan) if is_float(y) else y,
+            self.values,
+            self.seen,
         )
 
     @property
@@ -50,7 +52,7 @@ def observation_log_prob(distribution: PyTree, row: Row) -> tuple[jax.Array, jax
     total, lossy = jnp.zeros(()), jnp.zeros((), bool)
     masks = (seen for _, seen in tree.pair(distribution, row.seen, name))
     for (part, y), seen in zip(tree.pair(distribution, row.values, name), masks, strict=True):
-        terms = tree.terms(_componentwise(part), y, name)
+        terms = tree.terms(componentwise(part), y, name)
         if isinstance(part, MultivariateNormal):
             total += part.marginal_log_prob(y, seen).sum()
             continue
@@ -64,7 +66,7 @@ def observation_log_prob(distribution: PyTree, row: Row) -> tuple[jax.Array, jax
     return total, lossy
 
 
-def _componentwise(part: Any) -> Any:
+def componentwise(part: Any) -> Any:
     """What lies inside NumPyro's `to_event`, which only adds up independent terms."""
     while hasattr(part, "reinterpreted_batch_ndims") and hasattr(part, "base_dist"):
         part = part.base_dist

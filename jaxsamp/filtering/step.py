@@ -13,7 +13,7 @@ from jaxsamp.core.gradients import refuse_gradient, tangent_only, void_gradient
 from jaxsamp.core.indexing import take
 from jaxsamp.core.loops import any_in_batch, firm
 from jaxsamp.core.random import Key, step_keys
-from jaxsamp.core.status import Status, first_failure
+from jaxsamp.core.status import Status
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.distributions import Custom, tree
 from jaxsamp.filtering.model import StateSpaceModel, as_state
@@ -67,10 +67,11 @@ class Filter(Struct):
     proposal: Callable[..., PyTree] | None
     resampler: Resampler
     ess_threshold: Any
-    """None where `always` decides."""
     always: bool | None = static()
     """Whether every step resamples, or none does; None if that depends on the ESS."""
     num_particles: int = static()
+    least_log_fit: float | None = static(default=None)
+    """If set, the log density of an impossible observation."""
 
     def start(self, key: Key, params: PyTree, inputs: PyTree) -> Cloud:
         """Draw the initial particles. `inputs` is any one row."""
@@ -89,7 +90,14 @@ class Filter(Struct):
     def step(self, params: PyTree, cloud: Cloud, row: Row, noise: Noise) -> tuple[Cloud, jax.Array]:
         """Resample, move and weigh. Returns the new particles, and each one's ancestor."""
         indices, parents, log_weights = self.resample(cloud, noise)
-        return self.move(params, parents, log_weights, row, noise.moving, cloud), indices
+        return self.move(params, parents, log_weights, row, noise.moving), indices
+
+    def is_due(self, cloud: Cloud) -> jax.Array:
+        """Whether these particles are to be resampled."""
+        threshold = self.ess_threshold
+        return (lax.stop_gradient(cloud.weights.ess) < threshold * self.num_particles) | (
+            threshold >= 1
+        )
 
     def resample(self, cloud: Cloud, noise: Noise) -> tuple[jax.Array, PyTree, jax.Array]:
         """The ancestors' indices, the ancestors, and the normalised log weights to go on with."""
@@ -105,8 +113,10 @@ class Filter(Struct):
         if self.always:
             due, indices = True, choose()
         else:
-            due = (weights.ess < self.ess_threshold * size) | (self.ess_threshold >= 1)
-            indices = lax.cond(any_in_batch(due), lambda: jnp.where(due, choose(), same), lambda: same)
+            due = self.is_due(cloud)
+            indices = lax.cond(
+                any_in_batch(due), lambda: jnp.where(due, choose(), same), lambda: same
+            )
         # A child keeps the derivative of its ancestor's weight (Ścibior and Wood, 2021).
         reset = tangent_only(take(cloud.log_weights, indices)) - math.log(size)
         return indices, take(cloud.particles, indices), jnp.where(due, reset, cloud.log_weights)
@@ -118,7 +128,6 @@ class Filter(Struct):
         log_weights: jax.Array,
         row: Row,
         key: Key,
-        like: Cloud,
         pinned: PyTree = None,
     ) -> Cloud:
         """Move and weigh. If a state is `pinned`, the first particle moves to it."""
@@ -153,15 +162,16 @@ class Filter(Struct):
             distribution = self.model.observation(params, state, row.inputs)
             fit, lossy = observation_log_prob(distribution, row)
             fit = _guard_jumps(fit, distribution, state, "an observation")
+            if self.least_log_fit is not None:
+                fit = jnp.maximum(fit, self.least_log_fit)
             flagged = flag_invalid(prior + fit, {Status.INVALID_DRAW: is_invalid(state)})
             return jnp.where(prior == -jnp.inf, prior, flagged).astype(prior.dtype), lossy
 
         priors = jnp.where(log_weights == -jnp.inf, log_weights, log_weights + gains)
         log_weights, lossy = jax.vmap(weigh, out_axes=(0, None))(states, priors)
         cloud = as_cloud(states, log_weights)
-        status = first_failure({Status.PARTLY_MISSING: lossy}) 
-        weights = cloud.weights._replace(status=jnp.where(lossy, status, cloud.weights.status))
-        return cast_like(cloud._replace(weights=weights), like)
+        status = jnp.where(lossy, Status.PARTLY_MISSING.value, cloud.weights.status)
+        return cloud._replace(weights=cloud.weights._replace(status=status))
 
 
 def _correction(transition: PyTree, proposal: PyTree, state: PyTree) -> jax.Array:
@@ -171,7 +181,9 @@ def _correction(transition: PyTree, proposal: PyTree, state: PyTree) -> jax.Arra
             raise TypeError(f"A guided filter needs the density of the {name}, which has none.")
     prior = tree.log_prob(transition, state, "A draw from the proposal")
     noisy = [part for part in tree.split(transition)[0] if tree.is_distribution(part)]
-    prior = _guard_jumps(prior, noisy, state, "a transition that has a proposal") if noisy else prior
+    prior = (
+        _guard_jumps(prior, noisy, state, "a transition that has a proposal") if noisy else prior
+    )
     prior = void_gradient(prior, prior == -jnp.inf, state)
     return jnp.where(prior == -jnp.inf, prior, prior - tree.log_prob(proposal, state))
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from jaxsamp.core.indexing import MAX_TERM, owners, running_sum, take
+from jaxsamp.core.indexing import MAX_TERM, owners, running_sum, take, to_int
 from jaxsamp.core.random import Key, uniform
 from jaxsamp.weights.logspace import Weights
 
@@ -68,12 +68,15 @@ def _whole(relative: jax.Array, total: jax.Array, dither: jax.Array) -> jax.Arra
 
 def _one_per_slot(whole: jax.Array, num_samples: int, offset_at: Callable[..., Any]) -> jax.Array:
     """Cut the total weight into equal slots, and pick the sample at an offset into each."""
-    sums = running_sum(whole)
-    reach = sums.astype(jnp.float32) * (num_samples / jnp.maximum(sums[-1], 1).astype(jnp.float32))
-    passed = reach.astype(jnp.int32)
-    ends = passed + (reach - passed > offset_at(jnp.minimum(passed, num_samples - 1)))
-    ends = jnp.where(sums == sums[-1], num_samples, jnp.minimum(ends, num_samples))
-    return owners(ends, num_samples)
+
+    def slots_passed(sums: jax.Array, total: jax.Array) -> jax.Array:
+        reach = sums.astype(jnp.float32) * (num_samples / jnp.maximum(total, 1).astype(jnp.float32))
+        floor = jnp.floor(reach)
+        passed = to_int(floor, num_samples)
+        passed += reach - floor > offset_at(jnp.minimum(passed, num_samples - 1))
+        return jnp.where(sums == total, num_samples, passed)
+
+    return owners(running_sum(whole, slots_passed), num_samples)
 
 
 def _systematic(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int) -> jax.Array:
@@ -88,7 +91,9 @@ def _stratified(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int)
 def _multinomial(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int) -> jax.Array:
     sums = running_sum(whole)
     points = jax.random.randint(key, (num_samples,), 0, sums[-1], jnp.int32)
-    return jnp.minimum(jnp.searchsorted(sums, points, side="right"), len(sums) - 1).astype(jnp.int32)
+    return jnp.minimum(jnp.searchsorted(sums, points, side="right"), len(sums) - 1).astype(
+        jnp.int32
+    )
 
 
 def _residual(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int) -> jax.Array:

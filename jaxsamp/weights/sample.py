@@ -171,7 +171,9 @@ def _moments(sample: WeightedSample) -> tuple[PyTree, PyTree]:
     return only_where(weights.status == 0, weighted_moments(weights, sample.samples))
 
 
-def _expectation(sample: WeightedSample, f: Callable[..., PyTree], self_normalize: bool) -> Estimate:
+def _expectation(
+    sample: WeightedSample, f: Callable[..., PyTree], self_normalize: bool
+) -> Estimate:
     weights = normalize(sample.log_weights)
     size = len(sample.log_weights)
     live = weights.relative > 0
@@ -203,7 +205,11 @@ def _quantile(sample: WeightedSample, q: jax.Array) -> PyTree:
         below = lax.cummax(jnp.where(mass > 0, jnp.cumsum(mass), -1))
         # A level that is met but for rounding counts as met.
         level = q * below[-1] * (1 - 2 * jnp.finfo(mass.dtype).eps)
-        index = jnp.where(q == 1, jnp.where(mass > 0, jnp.arange(len(mass)), 0).max(), jnp.searchsorted(below, level))
+        index = jnp.where(
+            q == 1,
+            jnp.where(mass > 0, jnp.arange(len(mass)), 0).max(),
+            jnp.searchsorted(below, level),
+        )
         return only_where((q >= 0) & (q <= 1), values[index])
 
     def of_leaf(leaf: jax.Array) -> jax.Array:

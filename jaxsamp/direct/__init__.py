@@ -1,0 +1,1 @@
+"""Samplers whose draws are independent: inverse transform, rejection and importance."""

@@ -1,0 +1,153 @@
+"""Backward simulation of whole paths, at a cost linear in particles plus paths.
+
+Each path steps back to its recorded ancestor, and then tries others by Metropolis moves.
+H.-D. Dau and N. Chopin, On backward smoothing algorithms (2023).
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsamp.core.arrays import PyTree, as_count, only_where, promote, select
+from jaxsamp.core.compiled import compiled
+from jaxsamp.core.gradients import without_gradient
+from jaxsamp.core.indexing import take
+from jaxsamp.core.memory import require_room, size_of
+from jaxsamp.core.random import Key, as_key, step_keys, uniform
+from jaxsamp.core.status import Result, Status, first_failure
+from jaxsamp.filtering.filter import as_filter
+from jaxsamp.filtering.history import History, Path, run_history, transition_log_prob
+from jaxsamp.filtering.model import StateSpaceModel, as_problem
+from jaxsamp.filtering.observations import prepare
+from jaxsamp.filtering.step import Filter
+from jaxsamp.weights.resampling import Resampler, ancestors, resampling_noise
+
+_NO_GRADIENT = "Cannot differentiate smoothed paths. Differentiate model.log_joint at them instead."
+
+
+class SmoothResult(Result):
+    """Paths drawn given all the observations. They are NaN if the run failed."""
+
+    initial: PyTree
+    """x_0, with axes (path, ...)."""
+    states: PyTree
+    """x_1 to x_T, with axes (path, row, ...)."""
+    mean: PyTree
+    """The mean of the paths at each row."""
+    variance: PyTree
+    status: jax.Array
+    failed_step: jax.Array
+
+    _shown = ("states", "mean")
+
+
+def smooth(
+    key: Key,
+    model: StateSpaceModel,
+    params: PyTree,
+    observations: PyTree,
+    *,
+    num_particles: int,
+    num_paths: int,
+    inputs: PyTree = None,
+    proposal: Callable[..., PyTree] | None = None,
+    resampler: Resampler = "systematic",
+    ess_threshold: float = 0.5,
+    num_moves: int = 2,
+) -> SmoothResult:
+    """Draw paths of the state given the whole series. The transition needs a density.
+
+    Memory grows as the rows times the particles plus the paths. `num_moves` is the number of
+    other ancestors that a path tries at each row; the other options are `particle_filter`'s.
+    """
+    key = as_key(key)
+    params, observations, inputs = as_problem(model, params, observations, inputs)
+    settings = as_filter(model, num_particles, proposal, resampler, ess_threshold)
+    sizes = {
+        "num_paths": as_count(num_paths, "num_paths"),
+        "num_moves": as_count(num_moves, "num_moves"),
+    }
+    return _smooth(key, settings, params, observations, inputs, **sizes)
+
+
+@compiled
+def _smooth(
+    key: Key,
+    settings: Filter,
+    params: PyTree,
+    observations: PyTree,
+    inputs: PyTree,
+    *,
+    num_paths: int,
+    num_moves: int,
+) -> SmoothResult:
+    def run() -> SmoothResult:
+        forward_key, backward_key = jax.random.split(key)
+        history = run_history(forward_key, settings, params, prepare(observations, inputs))
+        require_room(size_of(history))
+        (initial, states), broken = draw_paths(
+            backward_key, history, settings.model, params, inputs, num_paths, num_moves
+        )
+        status = first_failure({Status.INVALID_DENSITY: broken}, history.status)
+        values = promote(states)
+        mean, variance = (jax.tree.map(lambda x, f=f: f(x, 1), values) for f in (jnp.mean, jnp.var))
+        states = jax.tree.map(lambda x: x.swapaxes(0, 1), states)
+        estimates = only_where(status == 0, (initial, states, mean, variance))
+        return SmoothResult(*estimates, status, history.failed_step)
+
+    return without_gradient(run, _NO_GRADIENT)
+
+
+def draw_paths(
+    key: Key,
+    history: History,
+    model: StateSpaceModel,
+    params: PyTree,
+    inputs: PyTree,
+    num_paths: int,
+    num_moves: int,
+) -> tuple[Path, jax.Array]:
+    """Paths with axes (row, path, ...), and whether a density was NaN. No moves gives lineages."""
+    last_key, order_key, key = jax.random.split(key, 3)
+    indices = ancestors("systematic", resampling_noise(last_key), history.last.weights, num_paths)
+    indices = jax.random.permutation(order_key, indices)
+    # Systematic draws, dealt out from a random place in long strides, give every path a proposal
+    # with the right distribution, in linear time.
+    stride = next(
+        s for s in range(int(0.618 * num_paths), num_paths + 1) if math.gcd(s, num_paths) == 1
+    )
+    deal = jnp.asarray(np.arange(num_paths) * stride % num_paths, jnp.int32)
+
+    def noise(key: Key) -> Any:
+        pool_key, shift_key, test_key = jax.random.split(key, 3)
+        shifts = jax.random.randint(shift_key, (num_moves,), 0, num_paths, jnp.int32)
+        return resampling_noise(pool_key), shifts, test_key
+
+    def step(later: Any, given: Any) -> tuple[Any, PyTree]:
+        indices, states, broken = later
+        particles, weights, parents, row_inputs, (pool_noise, shifts, test_key) = given
+        log_prob = jax.vmap(transition_log_prob(model, params, row_inputs))
+        indices = take(parents, indices)
+        if num_moves:
+            pool = ancestors("systematic", pool_noise, weights, num_paths)
+            current = log_prob(take(particles, indices), states)
+            broken |= jnp.isnan(current).any()
+            thresholds = jnp.log(uniform(test_key, (num_moves, num_paths), current.dtype))
+            for shift, threshold in zip(shifts, thresholds, strict=True):
+                other = take(pool, jnp.where(deal < shift, deal + num_paths, deal) - shift)
+                value = log_prob(take(particles, other), states)
+                indices, current = select(
+                    threshold < value - current, (other, value), (indices, current)
+                )
+        return (indices, take(particles, indices), broken), states
+
+    keys = step_keys(key, 0, len(history.ancestors))
+    given = history.particles, history.weights, history.ancestors, inputs, jax.vmap(noise)(keys)
+    start = indices, take(history.last.particles, indices), jnp.zeros((), bool)
+    (_, initial, broken), states = lax.scan(step, start, given, reverse=True)
+    return (initial, states), broken

@@ -1,0 +1,1 @@
+"""Fitting models, tuning proposals, and inference on latent variables."""

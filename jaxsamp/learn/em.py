@@ -1,0 +1,244 @@
+"""Monte Carlo EM (Wei and Tanner, 1990) and stochastic EM, which is that with one draw a step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.tree_util import Partial
+
+from jaxsamp.core.arrays import (
+    PyTree,
+    as_arrays,
+    as_count,
+    as_scalar,
+    is_finite,
+    is_float,
+    only_where,
+    require_like,
+    select,
+)
+from jaxsamp.core.random import Key
+from jaxsamp.core.status import Status, first_failed, first_failure
+from jaxsamp.core.struct import static
+from jaxsamp.learn import settling
+from jaxsamp.learn.loop import Fit, Method, Progress, Step, Trace, as_optimizer, run
+from jaxsamp.mcmc.gibbs import ExactUpdate, KernelUpdate, Update
+from jaxsamp.mcmc.kernel import Kernel, State, each_chain, start_chains
+from jaxsamp.mcmc.slice import slice_sampler
+
+LogJoint = Callable[[PyTree, PyTree], Any]
+
+_SETTLED = 0.5
+_BURN_IN = 30
+_MAX_M_STEPS = 30
+
+
+class EMFit(Fit):
+    """An EM estimate. The trace's objective is the mean of `log_joint` over each step's draws."""
+
+    monte_carlo_error: PyTree
+    """How much `params` would differ with another key. It is not the statistical error."""
+    latent: PyTree
+    """The last draws of the latent variables, along the leading axis."""
+
+    _shown = ("params", "monte_carlo_error")
+
+
+def monte_carlo_em(
+    key: Key,
+    log_joint: LogJoint,
+    params: PyTree,
+    latent: PyTree,
+    *,
+    e_step: Any = None,
+    m_step: Callable[[PyTree, PyTree], PyTree] | None = None,
+    num_samples: int | None = None,
+    constraints: PyTree = None,
+    num_steps: int = 300,
+    optimizer: Any = None,
+    progress: bool = False,
+) -> EMFit:
+    """Maximise a likelihood whose latent variables can be drawn but not integrated out.
+
+    The estimate is the mean of the second half of the steps. The status is `NOT_SETTLED` if they
+    still drift or are fewer than ten, and `COLLAPSED` if the draws have lost their spread.
+
+    Args:
+        key: a random key.
+        log_joint: `(params, latent) -> log p(latent, data | params)`.
+        params: where to start.
+        latent: a starting value of the latent variables.
+        e_step: `params -> distribution` of the latent variables given the data, an
+            `mcmc_update(make_kernel)` or a `path_update`. By default, slice sampling. There is a
+            chain for each draw, which goes on from one step to the next.
+        m_step: `(latent_samples, params) -> params`. By default, numerical.
+        num_samples: the draws for each step. By default 1000, or fewer for many latent variables.
+        constraints: a pytree prefix of `positive`, `interval(low, high)` and `fixed`.
+        num_steps: the number of EM steps.
+        optimizer: one of optax's, for the numerical M step. By default L-BFGS.
+        progress: show a bar.
+    """
+    if not callable(log_joint):
+        raise TypeError(
+            "The order is (key, log_joint, params, latent), and log_joint is a function."
+        )
+    latent = as_arrays(latent, "latent")
+    if e_step is None:
+        if not all(map(is_float, jax.tree.leaves(latent))):
+            raise TypeError(
+                "The default E step moves continuous latent variables, and these hold integers. "
+                "Start from floats, or pass an e_step that draws integers."
+            )
+        e_step = KernelUpdate(Partial(slice_sampler), None)
+    elif isinstance(e_step, Kernel) or not (callable(e_step) or isinstance(e_step, Update)):
+        raise TypeError("e_step must be `params -> distribution`, an mcmc_update or a path_update.")
+    if num_samples is None:
+        num_samples = min(max(10_000 // sum(x.size for x in jax.tree.leaves(latent)), 20), 1000)
+    method = _EM(
+        *(as_arrays(params, "params"), constraints, num_steps, log_joint, latent, e_step, m_step),
+        *(as_optimizer(optimizer), as_count(num_samples, "num_samples")),
+    )
+    return run(key, method, progress)
+
+
+def stochastic_em(
+    key: Key,
+    log_joint: LogJoint,
+    params: PyTree,
+    latent: PyTree,
+    *,
+    num_steps: int = 1000,
+    **options: Any,
+) -> EMFit:
+    """`monte_carlo_em` with one draw a step. Its bias falls as the latent variables grow many."""
+    return monte_carlo_em(
+        key, log_joint, params, latent, num_samples=1, num_steps=num_steps, **options
+    )
+
+
+class _EM(Method):
+    """The carry is a batch of chains over the latent variables."""
+
+    log_joint: LogJoint
+    latent: PyTree
+    e_step: Any
+    m_step: Callable[[PyTree, PyTree], PyTree] | None
+    optimizer: Any
+    num_samples: int = static()
+
+    def _kernel(self, params: PyTree) -> Kernel:
+        update = self.e_step
+        if not isinstance(update, Update):
+            update = ExactUpdate(lambda position: self.e_step(position["params"]))
+        elif isinstance(update, KernelUpdate) and update.log_density is None:
+            update = update._replace(
+                log_density=lambda at: self.log_joint(at["params"], at["latent"])
+            )
+        return update.kernel({"params": params, "latent": self.latent}, "latent")
+
+    def _log_joints(self, params: PyTree, draws: PyTree) -> jax.Array:
+        return jax.vmap(lambda z: as_scalar(self.log_joint(params, z), "log_joint"))(draws)
+
+    def begin(self, key: Key) -> State:
+        keys = jax.random.split(key, self.num_samples)
+        return start_chains(self._kernel(self.space.position), self.latent, keys)
+
+    def _draw(self, key: Key, number: jax.Array, params: PyTree, states: State) -> State:
+        """Move the chains. They burn in before the first step, and tune until half way."""
+        kernel = self._kernel(params)
+        tuning_steps = int(self.num_steps * (1 - _SETTLED))
+
+        def move(key: Key, state: State) -> tuple[State, None]:
+            refresh_key, tune_key, key = jax.random.split(key, 3)
+            state = kernel.refresh(state, state.position, refresh_key)
+
+            def tune(step: jax.Array, state: State) -> State:
+                return kernel.warm_up(
+                    jax.random.fold_in(tune_key, step), state, step, _BURN_IN + tuning_steps
+                )
+
+            if isinstance(self.e_step, Update):
+                first = jnp.where(number == 0, 0, _BURN_IN + number)
+                state = lax.fori_loop(
+                    first, _BURN_IN + jnp.minimum(number + 1, tuning_steps), tune, state
+                )
+            return kernel.steps(jax.random.split(key, kernel.sweep_length(state)), None, state)[
+                0
+            ], None
+
+        return each_chain(move, jax.random.split(key, self.num_samples), states)[0]
+
+    def advance(self, key: Key, number: jax.Array, params: PyTree, states: State) -> Step:
+        space, moved = self.space, self._draw(key, number, params, states)
+        values = self._log_joints(params, moved.position)
+        if self.m_step is None:
+            new = self._maximize(params, moved.position, values)
+        else:
+            new = as_arrays(self.m_step(moved.position, params))
+            require_like(new, params, "The result of m_step")
+            new = space.unravel(space.ravel(new), params)
+        # A variance of zero shows as a density that is infinite, or as a parameter on its bound.
+        on_bound = is_finite(new) & ~is_finite(space.release(new))
+        causes = {
+            Status.COLLAPSED: (values == jnp.inf).any() | on_bound,
+            Status.INVALID_DENSITY: jnp.isnan(values).any(),
+            Status.DIVERGED: ~is_finite(values),
+        }
+        status = first_failure(causes, first_failed(moved.status)[0])
+        return Step(
+            new, moved, values.mean(), status, settling.movement(states.position, moved.position)
+        )
+
+    def _maximize(self, params: PyTree, draws: PyTree, values: jax.Array) -> PyTree:
+        """Raise the mean log joint density, until it stops rising."""
+        space = self.space
+
+        def loss(free: jax.Array) -> jax.Array:
+            # Differences keep the digits that a large density would lose.
+            return (values - self._log_joints(space.constrain(free * space.units()), draws)).mean()
+
+        search = optax.scale_by_backtracking_linesearch(
+            30, decrease_factor=0.3, increase_factor=100
+        )
+        optimizer = self.optimizer or optax.lbfgs(memory_size=5, linesearch=search)
+
+        def step(state: Any) -> Any:
+            count, free, memory, _, _, best = state
+            value, slope = jax.value_and_grad(loss)(free)
+            extras = {} if self.optimizer else {"value": value, "grad": slope, "value_fn": loss}
+            updates, memory = optimizer.update(slope, memory, free, **extras)
+            going = jnp.abs(value - best[1]) > 1e-6
+            return (
+                count + 1,
+                free + updates,
+                memory,
+                going | (count < 2),
+                value,
+                select(value <= best[1], (free, value), best),
+            )
+
+        start = space.release(params) / space.units()
+        zero = jnp.zeros((), values.dtype)
+        state = 0, start, optimizer.init(start), True, zero, (start, zero + jnp.inf)
+        best = lax.while_loop(lambda s: s[3] & (s[0] < _MAX_M_STEPS), step, state)[-1][0]
+        return space.constrain(best * space.units())
+
+    def finish(self, key: Key, end: Progress, trace: Trace, notes: PyTree) -> EMFit:
+        space, draws = self.space, end.carry.position
+        # A density so sharp that rounding the parameters changes it has collapsed onto its data.
+        exact = space.ravel(end.params)
+        nudged = space.unravel(exact * (1 - 8 * jnp.finfo(exact.dtype).eps), end.params)
+        value, near = (self._log_joints(at, draws).mean() for at in (end.params, nudged))
+        sharp = ~(jnp.abs(value - near) < 1 + 1e-5 * jnp.abs(value))
+        collapsed = sharp | settling.has_collapsed(notes, draws)
+        end = end._replace(status=first_failure({Status.COLLAPSED: collapsed}, end.status))
+
+        rows = self.tail(end, trace, _SETTLED)
+        status = first_failure({Status.NOT_SETTLED: settling.is_drifting(rows)}, end.status)
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), space.position)
+        errors = space.unravel(only_where(end.status == 0, settling.error_of_mean(rows)), zeros)
+        params = self.average(end, trace, _SETTLED)
+        return EMFit(params, trace, status, end.failed_step, errors, draws)

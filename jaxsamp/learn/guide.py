@@ -1,0 +1,182 @@
+"""The default family of filter proposals: a Kalman update of each particle's transition.
+
+The normal parts of the transition are written as a function of white noise z. The observation's
+log density is taken as quadratic in z, by Gauss-Newton steps where it is normal and by Newton
+steps elsewhere. What is learnt is how far to trust that, and a shift and a scale for each
+component. With no trust, it is the bootstrap proposal; with full trust, on a linear-Gaussian
+model, it is the locally optimal one, whichever components are missing.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from jaxsamp.core.arrays import PyTree, is_finite, select
+from jaxsamp.core.random import Key, normal
+from jaxsamp.distributions import Custom, tree
+from jaxsamp.distributions.multivariate import apply, masked_factor, whiten
+from jaxsamp.filtering.model import StateSpaceModel
+from jaxsamp.filtering.observations import Row, componentwise, observation_log_prob, prepare
+
+# The quadratic is fitted again this many times, at most this many sds further on each time.
+_REFITS, _STRIDE = 2, 3.0
+# Up to this size, elimination in array operations beats a LAPACK call for each particle.
+_SMALL = 4
+
+
+def first_guide(transition: PyTree) -> dict[str, jax.Array]:
+    """The parameters that give the bootstrap proposal."""
+    zeros = _Noisy(transition).zeros
+    if not zeros.size:
+        raise ValueError(
+            "There is a default family only for a transition with a Normal or MultivariateNormal "
+            "part. Pass `family` and `family_params`."
+        )
+    return {"trust": jnp.zeros((), zeros.dtype), "shift": zeros, "log_scale": zeros}
+
+
+def guide(model: StateSpaceModel, q: PyTree, p: PyTree, x: PyTree, u: PyTree, y: PyTree) -> Custom:
+    """The proposal with parameters `q`."""
+    transition = model.transition(p, x, u)
+    noisy = _Noisy(transition)
+    row = jax.tree.map(
+        lambda leaf: leaf[0], prepare(jax.tree.map(lambda leaf: leaf[None], y), None)
+    )
+    # The other parts need some value in the observation's density. Any fixed one is valid.
+    others = tree.sample(jax.random.key(0), transition)
+
+    def observation(z: jax.Array) -> PyTree:
+        return model.observation(p, noisy.state(z, others), u)
+
+    point = noisy.zeros
+    for _ in range(_REFITS):
+        pull, curvature = _quadratic(observation, row, point)
+        point += jnp.clip(_posterior(pull, curvature)[0] - point, -_STRIDE, _STRIDE)
+    trust = jnp.where(q["trust"] < 0, -q["trust"], q["trust"])
+    pull, curvature = lax.stop_gradient(_quadratic(observation, row, point))
+    mean, precision, root = _posterior(trust * pull, trust * curvature)
+    shift, log_scale = (jnp.where(noisy.live, q[name], 0) for name in ("shift", "log_scale"))
+
+    def sample(key: Key) -> PyTree:
+        key, others_key = (
+            jax.random.split(key) if len(noisy.normals) < len(noisy.parts) else (key, key)
+        )
+        noise = shift + jnp.exp(log_scale) * normal(key, mean.shape, mean.dtype)
+        return noisy.state(mean + apply(root.T, noise), tree.sample(others_key, transition))
+
+    def log_prob(state: PyTree) -> jax.Array:
+        z = noisy.noise(state)
+        noise = (apply(root, apply(precision, z - mean)) - shift) * jnp.exp(-log_scale)
+        change = (z**2 - noise**2) / 2 - log_scale - jnp.log(jnp.diagonal(root))
+        # The draw hides the parts that have no pathwise derivative, so their score is put in here.
+        return tree.log_prob(transition, state) + change.sum() - tree.score_term(transition, state)
+
+    return Custom(sample, log_prob, has_rsample=True)
+
+
+def _kind(part: Any) -> str | None:
+    """Which of the two normal distributions a part is, ours or NumPyro's."""
+    name = type(part).__name__
+    return name if name in ("Normal", "MultivariateNormal") and hasattr(part, "loc") else None
+
+
+class _Noisy:
+    """The normal parts of a transition, as a function of one vector of white noise."""
+
+    def __init__(self, transition: PyTree) -> None:
+        parts, self.structure = tree.split(transition)
+        self.parts = list(map(componentwise, parts))
+        self.normals = {i: part for i, part in enumerate(self.parts) if _kind(part)}
+        zeros = {i: jnp.zeros_like(tree.describe(part)) for i, part in self.normals.items()}
+        self.zeros, self.unravel = ravel_pytree(zeros)
+        spreads = {
+            i: zeros[i] + (n.scale if _kind(n) == "Normal" else 1) for i, n in self.normals.items()
+        }
+        self.live = ravel_pytree(spreads)[0] != 0
+
+    def state(self, z: jax.Array, others: PyTree) -> PyTree:
+        values = self.structure.flatten_up_to(others)
+        for i, noise in self.unravel(z).items():
+            part = self.normals[i]
+            values[i] = part.loc + (
+                part.scale * noise if _kind(part) == "Normal" else apply(part.scale_tril, noise)
+            )
+        return self.structure.unflatten(values)
+
+    def noise(self, state: PyTree) -> jax.Array:
+        values = self.structure.flatten_up_to(state)
+        return ravel_pytree(
+            {i: _whiten(part, values[i] - part.loc, None) for i, part in self.normals.items()}
+        )[0]
+
+
+def _whiten(part: Any, gap: jax.Array, seen: jax.Array | None) -> jax.Array:
+    """A gap from a normal part's mean in units of its noise, with zero for what is not seen."""
+    gap = gap if seen is None else jnp.where(seen, gap, 0)
+    if _kind(part) == "Normal":
+        return gap / jnp.where(part.scale == 0, jnp.inf, part.scale)
+    return whiten(part.scale_tril if seen is None else masked_factor(part.scale_tril, seen), gap)
+
+
+def _quadratic(observation: Any, row: Row, point: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """b and C such that the observation's log density is near b z - z C z / 2 about `point`."""
+    parts, structure = tree.split(observation(point))
+    parts = list(map(componentwise, parts))
+    values, seen = structure.flatten_up_to(row.values), structure.flatten_up_to(row.seen)
+    normals = [i for i, part in enumerate(parts) if _kind(part)]
+    rest = [i for i in range(len(parts)) if i not in normals]
+
+    def residuals(z: jax.Array) -> jax.Array:
+        moved = list(map(componentwise, tree.split(observation(z))[0]))
+        return ravel_pytree(
+            [_whiten(parts[i], values[i] - moved[i].loc, seen[i]) for i in normals]
+        )[0]
+
+    def log_fit(z: jax.Array) -> jax.Array:
+        moved = tree.split(observation(z))[0]
+        chosen = [[column[i] for i in rest] for column in (moved, values, seen)]
+        return observation_log_prob(
+            tuple(chosen[0]), Row(tuple(chosen[1]), tuple(chosen[2]), None)
+        )[0]
+
+    slope, curvature = jnp.zeros_like(point), jnp.zeros(point.shape * 2, point.dtype)
+    if normals:
+        jacobian = jax.jacfwd(residuals)(point)
+        slope -= apply(jacobian.T, residuals(point))
+        curvature += jax.vmap(apply, (None, 0))(jacobian.T, jacobian.T)
+    if rest:
+        slope += jax.grad(log_fit)(point)
+        curvature += _positive_part(-jax.hessian(log_fit)(point))
+    # Each is checked alone, so that a curvature that all the particles share stays shared.
+    curvature = jnp.where(is_finite(curvature), curvature, 0)
+    pull = slope + apply(curvature, point)
+    return select(is_finite(pull), pull, 0), curvature
+
+
+def _positive_part(matrix: jax.Array) -> jax.Array:
+    if len(matrix) == 1:
+        return jnp.maximum(matrix, 0)
+    values, vectors = jnp.linalg.eigh(matrix)
+    return jnp.matmul(vectors * jnp.maximum(values, 0), vectors.T, precision="highest")
+
+
+def _posterior(pull: jax.Array, curvature: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The mean and precision of z, and the inverse of the precision's Cholesky factor."""
+    size = len(pull)
+    identity = jnp.eye(size, dtype=pull.dtype)
+    # A little more on the diagonal keeps a huge curvature of low rank positive definite.
+    precision = identity + curvature * (1 + 16 * jnp.finfo(pull.dtype).eps * identity)
+    if size > _SMALL:
+        root = jax.scipy.linalg.solve_triangular(
+            jnp.linalg.cholesky(precision), identity, lower=True
+        )
+    else:
+        left, root = precision, identity
+        for j in range(size - 1):
+            column = jnp.where(jnp.arange(size) > j, left[:, j] / left[j, j], 0)[:, None]
+            left, root = left - column * left[j], root - column * root[j]
+        root *= lax.rsqrt(jnp.diagonal(left))[:, None]
+    return apply(root.T, apply(root, pull)), precision, root

@@ -1,0 +1,130 @@
+"""Iterated filtering: the filter, run on a model whose parameters take a cooling random walk.
+
+E. L. Ionides, D. Nguyen, Y. Atchadé, S. Stoev and A. A. King, Inference for dynamic and latent
+variable models via iterated, perturbed Bayes maps (2015).
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsamp.core.arrays import PyTree, leading_size
+from jaxsamp.core.random import Key
+from jaxsamp.core.status import Status, first_failure
+from jaxsamp.distributions import Normal, tree
+from jaxsamp.filtering.filter import FilterState, as_filter, run_filter
+from jaxsamp.filtering.model import StateSpaceModel, as_problem, as_state
+from jaxsamp.filtering.step import Filter
+from jaxsamp.learn.loop import Fit, Method, Progress, Step, Trace, flatten, run
+from jaxsamp.mcmc.continuous import as_lengths
+from jaxsamp.weights.resampling import Resampler
+from jaxsamp.weights.sample import WeightedSample
+
+# Over one pass of the series, the first walk spreads this far. The last is this share of it.
+_SPREAD, _COOLING = 0.3, 0.1
+_AVERAGED = 0.1
+# From a poor start an observation may be impossible for every particle. The swarm goes on.
+_IMPOSSIBLE = -1e9
+
+
+def iterated_filtering(
+    key: Key,
+    model: StateSpaceModel,
+    params: PyTree,
+    observations: PyTree,
+    *,
+    num_particles: int,
+    constraints: PyTree = None,
+    inputs: PyTree = None,
+    proposal: Callable[..., PyTree] | None = None,
+    resampler: Resampler = "systematic",
+    ess_threshold: float = 0.5,
+    num_steps: int = 100,
+    step_size: PyTree = None,
+    progress: bool = False,
+) -> Fit:
+    """Maximise the likelihood with no gradient, so that the transition may be a simulator.
+
+    The trace's objective is the log-likelihood of the perturbed model.
+
+    Args:
+        constraints: a pytree prefix of `positive`, `interval(low, high)` and `fixed`.
+        num_steps: the number of passes over the series.
+        step_size: the walk's sd for each row of the first pass, on the unconstrained scale, as a
+            number or a pytree prefix. It cools to a tenth. By default 0.3 / sqrt(rows), times
+            the size of a start that is unconstrained and above 1.
+        progress: show a bar.
+
+    The other arguments are `particle_filter`'s.
+    """
+    params, observations, inputs = as_problem(model, params, observations, inputs)
+    settings = as_filter(model, num_particles, proposal, resampler, ess_threshold)
+    step_size = as_lengths(step_size, "step_size")
+    method = _Iterated(params, constraints, num_steps, settings, observations, inputs, step_size)
+    return run(key, method, progress)
+
+
+class _Iterated(Method):
+    """The carry is the swarm: a vector of unconstrained parameters for each particle."""
+
+    settings: Filter
+    observations: PyTree
+    inputs: PyTree
+    step_size: PyTree
+
+    def begin(self, key: Key) -> PyTree:
+        free = self.space.as_tree(self.space.release(self.space.position))
+        return jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (self.settings.num_particles, *x.shape)), free
+        )
+
+    def advance(self, key: Key, number: jax.Array, params: PyTree, swarm: PyTree) -> Step:
+        space, model, proposal = self.space, self.settings.model, self.settings.proposal
+        if self.step_size is None:
+            sizes = (
+                space.units() * _SPREAD / math.sqrt(leading_size(self.observations, "observations"))
+            )
+        else:
+            sizes = space.ravel(self.step_size)
+        sizes = space.as_tree(sizes * _COOLING ** (number / self.num_steps))
+
+        def at(free: PyTree) -> PyTree:
+            return space.constrain(flatten(free))
+
+        def walk(free: PyTree) -> PyTree:
+            return jax.tree.map(Normal, free, sizes)
+
+        def perturbed(move: Callable[..., PyTree]) -> Callable[..., PyTree]:
+            return lambda _, x, *given: (walk(x[0]), move(at(x[0]), x[1], *given))
+
+        def first_state(free: PyTree, _: PyTree, state: PyTree) -> PyTree:
+            return as_state(model, at(free), state, jax.tree.map(lambda u: u[0], self.inputs))
+
+        walk_key, initial_key, filter_key, swarm_key = jax.random.split(key, 4)
+        size = self.settings.num_particles
+        swarm = tree.sample_each(walk_key, walk, swarm, size, lambda _, __, free: free)
+        states = tree.sample_each(
+            initial_key, lambda free: model.initial(at(free)), swarm, size, first_state
+        )
+        start = FilterState(WeightedSample((swarm, states)), jnp.int32(0), jnp.int32(0))
+        settings = self.settings._replace(
+            model=model._replace(
+                transition=perturbed(model.transition),
+                observation=lambda _, x, u: model.observation(at(x[0]), x[1], u),
+            ),
+            proposal=proposal and perturbed(proposal),
+            least_log_fit=_IMPOSSIBLE,
+        )
+        result = run_filter(filter_key, settings, None, self.observations, self.inputs, None, start)
+        final = result.final.particles
+        swarm = final.resample(swarm_key).samples[0]
+        value = jnp.where(result.log_likelihood > _IMPOSSIBLE / 2, result.log_likelihood, -jnp.inf)
+        return Step(at(final.mean[0]), swarm, value, result.status)
+
+    def finish(self, key: Key, end: Progress, trace: Trace, notes: Any) -> Fit:
+        impossible = (trace.objective[-1 - self.num_steps // 10 :] == -jnp.inf).all()
+        end = end._replace(status=first_failure({Status.ZERO_WEIGHTS: impossible}, end.status))
+        return Fit(self.average(end, trace, _AVERAGED), trace, end.status, end.failed_step)

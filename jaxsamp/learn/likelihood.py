@@ -1,0 +1,127 @@
+"""Maximum likelihood for a state-space model, by the filter's gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsamp.core.arrays import PyTree, only_where
+from jaxsamp.core.random import Key
+from jaxsamp.core.status import Status, first_failure
+from jaxsamp.filtering.filter import FilterResult, as_filter, run_filter
+from jaxsamp.filtering.model import StateSpaceModel, as_problem
+from jaxsamp.filtering.step import Filter
+from jaxsamp.learn.loop import Ascent, Fit, Gradient, Progress, Trace, as_optimizer, run
+from jaxsamp.weights.resampling import Resampler
+
+_AVERAGED = 0.3
+_SCORE_FILTERS = 32
+
+
+class LikelihoodFit(Fit):
+    """A maximum of the likelihood. The trace's objective is the estimated log-likelihood."""
+
+    standard_errors: PyTree
+    """From the outer products of each row's score, on the parameters' own scale; 0 if fixed."""
+    log_likelihood: jax.Array
+    """The mean of several filters' estimates at `params`."""
+
+    _shown = ("params", "standard_errors", "log_likelihood")
+
+
+def maximize_likelihood(
+    key: Key,
+    model: StateSpaceModel,
+    params: PyTree,
+    observations: PyTree,
+    *,
+    num_particles: int,
+    constraints: PyTree = None,
+    inputs: PyTree = None,
+    proposal: Callable[..., PyTree] | None = None,
+    resampler: Resampler = "systematic",
+    ess_threshold: float = 0.5,
+    num_steps: int = 300,
+    optimizer: Any = None,
+    progress: bool = False,
+) -> LikelihoodFit:
+    """Climb the likelihood from `params`, with one filter's gradient for each step.
+
+    The estimate is the mean of the last 30% of the steps. The status is `NOT_SETTLED` if the score
+    there is clearly not zero. For many starts, use `map_runs`.
+
+    Args:
+        constraints: a pytree prefix of `positive`, `interval(low, high)` and `fixed`.
+        num_steps: the number of gradient steps.
+        optimizer: any of optax's that needs only gradients. By default Adam, slowing down.
+        progress: show a bar.
+
+    The other arguments are `particle_filter`'s.
+    """
+    params, observations, inputs = as_problem(model, params, observations, inputs)
+    settings = as_filter(model, num_particles, proposal, resampler, ess_threshold)
+    method = _Likelihood(
+        params, constraints, num_steps, as_optimizer(optimizer), settings, observations, inputs
+    )
+    return run(key, method, progress)
+
+
+class _Likelihood(Ascent):
+    settings: Filter
+    observations: PyTree
+    inputs: PyTree
+
+    def _filter(self, key: Key, params: PyTree) -> FilterResult:
+        return run_filter(key, self.settings, params, self.observations, self.inputs)
+
+    def learning_rate(self) -> float:
+        return 0.1
+
+    def gradient(self, key: Key, number: jax.Array, at: Any, free: PyTree, carry: None) -> Gradient:
+        def objective(free: PyTree) -> tuple[jax.Array, jax.Array]:
+            result = self._filter(key, at(free))
+            return result.log_likelihood, result.status
+
+        (value, status), direction = jax.value_and_grad(objective, has_aux=True)(free)
+        return Gradient(direction, value, status)
+
+    def finish(self, key: Key, end: Progress, trace: Trace, notes: None) -> LikelihoodFit:
+        space = self.space
+        flat = {Status.ZERO_GRADIENT: ~end.carry.has_slope.all()}
+        end = end._replace(status=first_failure(flat, end.status))
+        params = self.average(end, trace, _AVERAGED)
+
+        def scores_of(key: Key) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+            def steps(vector: jax.Array) -> tuple[jax.Array, Any]:
+                result = self._filter(key, space.unravel(vector, space.position))
+                return result.log_likelihood_steps, (result.log_likelihood, result.status == 0)
+
+            return jax.jacfwd(steps, has_aux=True)(space.ravel(params))
+
+        scores, (values, ok) = lax.map(scores_of, jax.random.split(key, _SCORE_FILTERS))
+        errors, gain = _from_scores(jnp.where(ok[:, None, None], scores, 0), ok.sum())
+        status = first_failure({Status.NOT_SETTLED: gain > 2 + len(errors) / 2}, end.status)
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), space.position)
+        errors = space.unravel(only_where(end.status == 0, errors), zeros)
+        value = jnp.where(end.status == 0, values.mean(where=ok), -jnp.inf)
+        return LikelihoodFit(params, trace, status, end.failed_step, errors, value)
+
+
+def _from_scores(scores: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Standard errors, and the gain left to a Newton step, from scores (filter, row, parameter)."""
+    units = jnp.sqrt(jnp.square(scores).sum((0, 1)) / count)
+    scores /= units
+    mean = scores.sum(0) / count
+    with jax.default_matmul_precision("highest"):
+        raw = mean.T @ mean
+        # Leaving out each filter's product with itself removes the Monte Carlo noise.
+        information = (count * raw - jnp.einsum("fri,frj->ij", scores, scores) / count) / (
+            count - 1
+        )
+        information = jnp.where(
+            jnp.linalg.eigvalsh(information - raw / 10)[0] > 0, information, raw
+        )
+        gain = mean.sum(0) @ jnp.linalg.pinv(raw, hermitian=True) @ mean.sum(0) / 2
+    return jnp.sqrt(jnp.diag(jnp.linalg.inv(information))) / units, gain

@@ -1,0 +1,1 @@
+"""Markov chain kernels, and the loop that runs them."""

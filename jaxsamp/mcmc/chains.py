@@ -1,0 +1,257 @@
+"""Running a batch of chains."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsamp.core import devices
+from jaxsamp.core.arrays import PyTree, as_count, invalid_value, only_where
+from jaxsamp.core.compiled import compiled, stage
+from jaxsamp.core.gradients import without_gradient
+from jaxsamp.core.indexing import take
+from jaxsamp.core.loops import iterate
+from jaxsamp.core.programs import is_tracing
+from jaxsamp.core.random import Key, as_key, step_keys
+from jaxsamp.core.status import Result, Status, first_failure
+from jaxsamp.core.struct import Struct
+from jaxsamp.distributions import tree
+from jaxsamp.mcmc import diagnostics
+from jaxsamp.mcmc.kernel import Kernel, State, as_kernel, chain_axes, each_chain, start_chains
+
+_NO_GRADIENT = (
+    "Cannot differentiate a Markov chain, since acceptance jumps. Use importance_sample, or "
+    "tune_metropolis_proposal to learn a proposal, or stop the gradient of what the kernel uses."
+)
+# A chain that accepts nothing in this many steps is stuck.
+_STUCK_STEPS = 100
+
+
+class ChainsState(Struct):
+    """Where a batch of chains stopped. Pass it as `initial` to go on, with the tuning kept."""
+
+    states: State
+    step: jax.Array
+    """How many steps each chain has taken in all."""
+
+    @property
+    def position(self) -> PyTree:
+        """Each chain's position."""
+        return self.states.position
+
+    @property
+    def status(self) -> jax.Array:
+        """Each chain's status."""
+        return self.states.status
+
+
+class Chains(Result):
+    """Draws from a batch of chains. A chain's draws are NaN from its failure on."""
+
+    samples: PyTree
+    """Positions, or what `record` returned, with axes (chain, draw, ...)."""
+    acceptance_rate: jax.Array
+    num_capped: jax.Array
+    """How often a loop of each chain ended at its limit, which leaves the draws valid."""
+    status: jax.Array
+    failed_step: jax.Array
+    """Each chain's first draw after its failure, or -1."""
+    final: ChainsState
+
+    _shown = ("samples", "acceptance_rate")
+
+    def summary(self) -> diagnostics.Summary:
+        """Estimates and diagnostics, which say in words if the chains have not mixed."""
+        return diagnostics.summarize(self.samples, self._outcome())
+
+    def to_arviz(self) -> Any:
+        """The draws as the posterior group of an ArviZ `DataTree`."""
+        return diagnostics.to_arviz(self.samples)
+
+
+def run_chains(
+    key: Key,
+    kernel: Any,
+    initial: PyTree,
+    *,
+    num_samples: int,
+    num_chains: int | None = None,
+    num_warmup: int | None = None,
+    thin: int = 1,
+    record: Callable[[PyTree], PyTree] | None = None,
+    progress: bool = False,
+) -> Chains:
+    """Warm up a batch of chains, freeze their tuning, and keep their draws.
+
+    The chains are spread over every device and host. Memory follows the draws that are kept.
+
+    Args:
+        key: a random key. A run that goes on from `final` may use the same one.
+        kernel: one of ours, or anything with BlackJAX's `init` and `step`.
+        initial: one position, a distribution of starts, or an earlier result's `final`.
+        num_samples: the draws to keep from each chain.
+        num_chains: 4 by default, or as many as `final` has.
+        num_warmup: the steps before the first draw: 1000 by default, or none from `final`.
+        thin: the steps for each draw that is kept.
+        record: what to keep of each position.
+        progress: show a bar.
+    """
+    key, kernel = as_key(key), as_kernel(kernel)
+    resumed = isinstance(initial, ChainsState)
+    if resumed and initial.status.shape != (num_chains or initial.status.size,):
+        raise ValueError(
+            f"num_chains is {num_chains}, but `final` has {initial.status.shape} chains."
+        )
+    chains, warmup = (initial.status.size, 0) if resumed else (4, 1000)
+    num_samples, thin = as_count(num_samples, "num_samples"), as_count(thin, "thin")
+    plan = _Plan(
+        num_chains=as_count(chains if num_chains is None else num_chains, "num_chains"),
+        num_warmup=as_count(warmup if num_warmup is None else num_warmup, "num_warmup", 0),
+        num_samples=num_samples,
+        thin=thin,
+        max_block=kernel.block_size,
+        spread=not is_tracing() and len(devices.usable()) > 1,
+    )
+    if plan.num_warmup + plan.num_steps >= 2**31:
+        raise ValueError("A chain can take at most 2**31 - 1 steps.")
+    initial = initial if resumed else tree.as_parts(initial)
+
+    def run() -> Chains:
+        samples, tally = _begin(key, kernel, initial, record, plan=plan)
+        advance = stage(_advance, key, kernel, record, plan=plan)
+        if plan.spread:
+            samples, tally = devices.everywhere((samples, tally))
+        ticks = plan.num_warmup + plan.num_blocks * plan.block
+        samples, tally = iterate(advance, samples, tally, ticks, progress, plan.block)
+        if plan.spread:
+            samples, tally = devices.here((samples, tally))
+        return Chains(samples, *_finish(tally, plan=plan))
+
+    return without_gradient(run, _NO_GRADIENT)
+
+
+class _Plan(NamedTuple):
+    num_chains: int
+    num_warmup: int
+    num_samples: int
+    thin: int
+    max_block: int
+    spread: bool
+
+    @property
+    def num_steps(self) -> int:
+        return self.num_samples * self.thin
+
+    @property
+    def num_blocks(self) -> int:
+        return -(-self.num_steps // self.max_block)
+
+    @property
+    def block(self) -> int:
+        return -(-self.num_steps // self.num_blocks)
+
+
+class _Tally(NamedTuple):
+    states: State
+    first_step: jax.Array
+    accepted: jax.Array
+    num_capped: jax.Array
+    num_sound: jax.Array
+    """How many steps after warm-up came before any failure."""
+
+
+@compiled
+def _begin(
+    key: Key, kernel: Kernel, initial: PyTree, record: Any, *, plan: _Plan
+) -> tuple[PyTree, _Tally]:
+    keys = jax.random.split(jax.random.split(key)[0], plan.num_chains)
+    if isinstance(initial, ChainsState):
+        states = each_chain(lambda key, s: (kernel.resume(s, key), None), keys, initial.states)[0]
+        first = initial.step
+    else:
+        states, first = start_chains(kernel, initial, keys), jnp.zeros((), jnp.int32)
+    draws = jax.eval_shape(jax.vmap(lambda x: _kept(record, x)), states.position)
+    shape = plan.num_chains, plan.num_samples
+    samples = jax.tree.map(
+        lambda x: jnp.full(shape + x.shape[1:], invalid_value(x.dtype), x.dtype), draws
+    )
+    counts = jnp.zeros(plan.num_chains, jnp.int32)
+    return samples, _Tally(states, first, jnp.zeros(plan.num_chains), counts, counts)
+
+
+def _kept(record: Any, position: PyTree) -> PyTree:
+    return position if record is None else jax.tree.map(jnp.asarray, record(position))
+
+
+def _advance(
+    key: Key,
+    kernel: Kernel,
+    record: Any,
+    samples: PyTree,
+    tally: _Tally,
+    start: jax.Array,
+    stop: jax.Array,
+    *,
+    plan: _Plan,
+) -> tuple[PyTree, _Tally]:
+    """Take the warm-up steps, and the blocks of later steps, that begin from `start` to `stop`."""
+    keys = jax.random.split(jax.random.split(key)[1], plan.num_chains)
+    if plan.spread:
+        axes = chain_axes(tally.states)
+        samples, keys = devices.split((samples, keys))
+        states = jax.tree.map(
+            lambda axis, x: x if axis is None else devices.split(x),
+            axes,
+            tally.states,
+            is_leaf=lambda x: x is None,
+        )
+        tally = tally._replace(states=states)
+
+    def warm_up(step: jax.Array, states: State) -> State:
+        def one(key: Key, state: State) -> tuple[State, None]:
+            key = jax.random.fold_in(key, tally.first_step + step)
+            return kernel.warm_up(key, state, step, plan.num_warmup), None
+
+        return each_chain(one, keys, states)[0]
+
+    def take_block(number: jax.Array, carry: tuple[PyTree, _Tally]) -> tuple[PyTree, _Tally]:
+        samples, tally = carry
+        done = number * plan.block
+        count = jnp.minimum(plan.num_steps - done, plan.block)
+        live = jnp.arange(plan.block) < count
+        kept = plan.thin - 1 - done % plan.thin + jnp.arange(0, plan.block, plan.thin)
+
+        def one(key: Key, state: State) -> tuple[State, Any]:
+            keys = step_keys(key, tally.first_step + plan.num_warmup + done, plan.block)
+            state, steps = kernel.steps(keys, count if plan.num_steps % plan.block else None, state)
+            sound = live & (steps.statuses == 0)
+            positions, valid = steps.positions, sound
+            if plan.thin > 1:
+                positions, valid = take((positions, valid), jnp.minimum(kept, plan.block - 1))
+            draws = only_where(valid, jax.vmap(lambda x: _kept(record, x))(positions))
+            sums = jax.tree.map(lambda x: jnp.where(sound, x, 0).sum(dtype=x.dtype), steps.infos)
+            return state, (draws, *sums, sound.sum(dtype=jnp.int32))
+
+        states, (draws, *sums) = each_chain(one, keys, tally.states)
+        rows = jnp.where(kept < count, (done + kept) // plan.thin, plan.num_samples)
+        samples = jax.tree.map(lambda a, b: a.at[:, rows].set(b, mode="drop"), samples, draws)
+        return samples, _Tally(states, tally.first_step, *map(jnp.add, tally[2:], sums))
+
+    if plan.num_warmup:
+        warmed = lax.fori_loop(start, jnp.minimum(stop, plan.num_warmup), warm_up, tally.states)
+        tally = tally._replace(states=warmed)
+    first, last = (-(jnp.minimum(plan.num_warmup - x, 0) // plan.block) for x in (start, stop))
+    result = lax.fori_loop(first, last, take_block, (samples, tally))
+    return devices.gather(result) if plan.spread else result
+
+
+@compiled
+def _finish(tally: _Tally, *, plan: _Plan) -> tuple[Any, ...]:
+    status = tally.states.status
+    rate = only_where(status == 0, tally.accepted / plan.num_steps)
+    stuck = (tally.accepted == 0) & (plan.num_steps >= _STUCK_STEPS)
+    failed_step = jnp.where(status == 0, -1, tally.num_sound // plan.thin)
+    final = ChainsState(tally.states, tally.first_step + plan.num_warmup + plan.num_steps)
+    return rate, tally.num_capped, first_failure({Status.STUCK: stuck}, status), failed_step, final

@@ -1,0 +1,117 @@
+"""Summaries of chains, through ArviZ."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsamp.core.arrays import INVALID_COUNT, PyTree, named_leaves
+from jaxsamp.core.extras import require
+
+_LEVELS = (0.05, 0.5, 0.95)
+# The limits of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021).
+_MAX_R_HAT = 1.01
+_MIN_ESS = 400
+_FEWEST_DRAWS = 4
+_MAX_ROWS = 40
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """Estimates and diagnostics, each shaped like one draw. Print it for a table."""
+
+    mean: PyTree
+    sd: PyTree
+    quantiles: PyTree
+    """The 5%, 50% and 95% points, along a new first axis."""
+    mcse: PyTree
+    """The Monte Carlo error of the mean."""
+    ess: PyTree
+    """The bulk effective sample size. NaN if a chain never moved."""
+    r_hat: PyTree
+    """Rank-normalised split R-hat. NaN if a chain never moved."""
+    warnings: tuple[str, ...]
+    """What is wrong, in words. Empty if the chains have mixed."""
+
+    def __repr__(self) -> str:
+        names = _scalar_names(self.mean)
+        quantiles = [jax.tree.map(lambda q, i=i: q[i], self.quantiles) for i in range(len(_LEVELS))]
+        columns = map(_flat, (self.mean, self.sd, *quantiles, self.mcse, self.ess, self.r_hat))
+        formats = [".4g"] * 5 + [".2g", ".0f", ".3f"]
+        width = max(map(len, names))
+        heads = ("mean", "sd", "5%", "50%", "95%", "mcse", "ess", "r_hat")
+        lines = [" " * width + "".join(f"{head:>11}" for head in heads)]
+        for name, *values in list(zip(names, *columns, strict=True))[:_MAX_ROWS]:
+            cells = (f"{value:>11{form}}" for value, form in zip(values, formats, strict=True))
+            lines.append(name.ljust(width) + "".join(cells))
+        if len(names) > _MAX_ROWS:
+            lines.append(f"and {len(names) - _MAX_ROWS} more")
+        return "\n".join([*lines, *self.warnings])
+
+
+def summarize(samples: PyTree, outcome: str) -> Summary:
+    """The summary of draws with axes (chain, draw, ...), from a run that ended in `outcome`."""
+    draws = jax.tree.map(_as_floats, samples)
+    with np.errstate(all="ignore"):
+        mcse, ess, r_hat = jax.tree.transpose(
+            jax.tree.structure(draws), None, jax.tree.map(_diagnose, draws)
+        )
+    names, sizes, r_hats = np.array(_scalar_names(ess)), _flat(ess), _flat(r_hat)
+    faults = {
+        "R-hat and ESS are undefined, as a chain is stuck, failed or too short,": np.isnan(r_hats),
+        f"R-hat is above {_MAX_R_HAT}": r_hats > _MAX_R_HAT,
+        f"the ESS is below {_MIN_ESS}": sizes < _MIN_ESS,
+    }
+    warnings = [] if outcome == "OK" else [f"Warning: {outcome}"]
+    for fault, found in faults.items():
+        if found.any():
+            listed = ", ".join(names[found][:5]) + (" and more" if found.sum() > 5 else "")
+            warnings.append(f"Warning: the chains have not mixed: {fault} for {listed}.")
+    return Summary(
+        mean=jax.tree.map(lambda x: x.mean((0, 1)), draws),
+        sd=jax.tree.map(lambda x: x.std((0, 1)), draws),
+        quantiles=jax.tree.map(lambda x: np.quantile(x, _LEVELS, (0, 1)), draws),
+        mcse=mcse,
+        ess=ess,
+        r_hat=r_hat,
+        warnings=tuple(warnings),
+    )
+
+
+def to_arviz(samples: PyTree) -> Any:
+    """A `DataTree` whose posterior has a variable for each leaf."""
+    posterior = {name: np.asarray(leaf) for name, leaf in named_leaves(samples)}
+    return require("arviz_base", "diagnostics").from_dict({"posterior": posterior})
+
+
+def _diagnose(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    stats = require("arviz_stats.base", "diagnostics").array_stats
+    results = np.full((3, *draws.shape[2:]), np.nan)
+    for index in np.ndindex(draws.shape[2:]):
+        x = draws[(..., *index)]
+        # ArviZ takes a constant for perfectly mixed, and a tiny scale for a constant.
+        if x.shape[1] >= _FEWEST_DRAWS and np.isfinite(x).all() and np.ptp(x, axis=1).all():
+            z = (x - x.mean()) / x.std()
+            halves = z if len(z) > 1 else z[:, : z.shape[1] // 2 * 2].reshape(2, -1)
+            results[(..., *index)] = stats.mcse(z) * x.std(), stats.ess(z), stats.rhat(halves)
+    return results[0], results[1], results[2]
+
+
+def _as_floats(leaf: Any) -> np.ndarray:
+    if np.ndim(leaf) < 2:
+        raise ValueError("Draws must have axes (chain, draw, ...).")
+    draws = np.asarray(leaf, float)
+    return np.where(draws == INVALID_COUNT, np.nan, draws) if leaf.dtype.kind == "i" else draws
+
+
+def _flat(tree: PyTree) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def _scalar_names(tree: PyTree) -> list[str]:
+    return [
+        name + (str(list(index)) if index else "")
+        for name, leaf in named_leaves(tree)
+        for index in np.ndindex(np.shape(leaf))
+    ]

@@ -1,0 +1,192 @@
+"""Gibbs sampling, with exact conditionals or a kernel for each block."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsamp.core.arrays import PyTree, cast_like, is_invalid, require_like
+from jaxsamp.core.compiled import hold
+from jaxsamp.core.random import Key, step_keys
+from jaxsamp.core.status import Status, first_failure
+from jaxsamp.core.struct import Struct, static
+from jaxsamp.distributions import tree
+from jaxsamp.mcmc.kernel import Info, Kernel, LogDensity, State, as_kernel, info
+
+Block = str | tuple[str, ...]
+Position = dict[str, PyTree]
+
+
+class Update(Struct):
+    """A way to redraw one block of a dict position."""
+
+    def kernel(self, position: Position, block: Block) -> Kernel:
+        """A kernel for the block's value, given the rest of the position."""
+        raise NotImplementedError
+
+
+def gibbs(updates: Mapping[Block, Any]) -> Kernel:
+    """A kernel that sweeps a dict position, one block after another in the order given.
+
+    Args:
+        updates: for each name, or tuple of names, either `position -> distribution`, which is the
+            exact conditional, or an `mcmc_update` or a `path_update`. The conditional of a tuple
+            draws a tuple, a dict, or a vector with an entry for each name.
+    """
+    if not isinstance(updates, Mapping) or not updates:
+        raise TypeError("gibbs needs a dict from each name, or tuple of names, to its update.")
+    return Gibbs(tuple(as_update(u, repr(block)) for block, u in updates.items()), tuple(updates))
+
+
+def mcmc_update(
+    make_kernel: Callable[[LogDensity], Any], log_density: LogDensity | None = None
+) -> Update:
+    """Update a block of `gibbs`, or the latent variables of EM, with any kernel.
+
+    Args:
+        make_kernel: `log_density -> kernel`, such as `slice_sampler`. Its position is the value of
+            one name, or the dict of a tuple of names.
+        log_density: a function of the whole position. EM supplies its own.
+    """
+    density = None if log_density is None else hold(log_density, "log_density")
+    return KernelUpdate(hold(make_kernel, "make_kernel"), density)
+
+
+def as_update(update: Any, name: str) -> Update:
+    """An `Update` as it is, or that of an exact conditional."""
+    if isinstance(update, Kernel):
+        raise TypeError(f"The update of {name} is a kernel: use mcmc_update(make_kernel, ...).")
+    return (
+        update if isinstance(update, Update) else ExactUpdate(hold(update, f"The update of {name}"))
+    )
+
+
+class KernelUpdate(Update):
+    """See `mcmc_update`."""
+
+    make_kernel: Callable[[LogDensity], Any]
+    log_density: LogDensity | None
+
+    def kernel(self, position: Position, block: Block) -> Kernel:
+        if (log_density := self.log_density) is None:
+            raise TypeError(f"The mcmc_update of {block!r} needs a log density of the position.")
+        return as_kernel(self.make_kernel(lambda value: log_density(_put(position, block, value))))
+
+
+class ExactUpdate(Update):
+    """A draw from a full conditional."""
+
+    conditional: Callable[[Position], PyTree]
+
+    def kernel(self, position: Position, block: Block) -> Kernel:
+        return _Draw(self.conditional(position), block)
+
+
+class _Draw(Kernel):
+    distribution: PyTree
+    block: Block = static()
+
+    def start(self, position: PyTree, key: Key) -> State:
+        draw = jax.eval_shape(lambda: self._arrange(tree.sample(key, self.distribution)))
+        require_like(draw, position, f"A draw of {self.block!r}")
+        return State(cast_like(position, draw), jnp.zeros((), jnp.int32))
+
+    def noise(self, key: Key, state: State) -> PyTree:
+        return tree.noise_source(self.distribution)(key)
+
+    def move(self, noise: PyTree, state: State) -> tuple[State, Info]:
+        draw = cast_like(self._arrange(tree.from_noise(self.distribution, noise)), state.position)
+        return State(
+            draw, first_failure({Status.INVALID_DRAW: is_invalid(draw)}, state.status)
+        ), info(1)
+
+    def _arrange(self, draw: PyTree) -> PyTree:
+        if isinstance(self.block, str) or isinstance(draw, dict):
+            return draw
+        if getattr(draw, "shape", None) == () or len(draw) != len(self.block):
+            raise ValueError(f"The conditional of {self.block} must draw a value for each name.")
+        return dict(zip(self.block, draw, strict=True))
+
+
+class Gibbs(Kernel):
+    """See `gibbs`. Its state's `inner` holds each block's state."""
+
+    updates: tuple[Update, ...]
+    blocks: tuple[Block, ...] = static()
+
+    block_size = 16
+
+    def start(self, position: Position, key: Key) -> State:
+        names = [name for block in self.blocks for name in _names(block)]
+        if not isinstance(position, dict) or not position.keys() >= set(names):
+            raise ValueError(
+                f"The position must be a dict with the names {names}, and got {position}."
+            )
+        position, states = jax.tree.map(jnp.asarray, position), []
+        # The first pass gives every variable its type, which a later block may decide.
+        for _ in range(2):
+            states = []
+            for update, block, block_key in zip(
+                self.updates, self.blocks, self._keys(key), strict=True
+            ):
+                states.append(
+                    update.kernel(position, block).start(_get(position, block), block_key)
+                )
+                position = _put(position, block, states[-1].position)
+        return _gather(position, 0, states)
+
+    def noise(self, key: Key, state: State) -> PyTree:
+        blocks = zip(self.updates, self.blocks, self._keys(key), state.inner, strict=True)
+        noise = [u.kernel(state.position, block).noise(k, inner) for u, block, k, inner in blocks]
+        return key, noise
+
+    def move(self, noise: PyTree, state: State) -> tuple[State, Info]:
+        infos = []
+
+        def move(kernel: Kernel, noise: PyTree, inner: State) -> State:
+            inner, happened = kernel.move(noise, inner)
+            infos.append(happened)
+            return inner
+
+        state = self._sweep(move, *noise, state)
+        rates, capped = zip(*infos, strict=True)
+        return state, info(sum(rates) / len(rates), sum(capped))
+
+    def warm_up(self, key: Key, state: State, step: jax.Array, num_warmup: int) -> State:
+        def warm_up(kernel: Kernel, key: Key, inner: State) -> State:
+            return kernel.warm_up(key, inner, step, num_warmup)
+
+        return self._sweep(warm_up, key, self._keys(key), state)
+
+    def _sweep(self, advance: Callable[..., State], key: Key, noise: Any, state: State) -> State:
+        position, states = state.position, []
+        blocks = zip(self.updates, self.blocks, self._keys(key, 1), noise, state.inner, strict=True)
+        for update, block, refresh_key, given, inner in blocks:
+            kernel = update.kernel(position, block)
+            # The other blocks have moved, so a density that the kernel kept is stale.
+            inner = kernel.refresh(inner, _get(position, block), refresh_key)
+            states.append(advance(kernel, given, inner))
+            position = _put(position, block, states[-1].position)
+        return _gather(position, state.status, states)
+
+    def _keys(self, key: Key, purpose: int = 0) -> Key:
+        return step_keys(key, purpose * len(self.blocks), len(self.blocks))
+
+
+def _gather(position: Position, status: Any, states: list[State]) -> State:
+    for state in states:
+        status = jnp.where(status != 0, status, state.status)
+    return State(position, status, inner=tuple(states))
+
+
+def _names(block: Block) -> tuple[str, ...]:
+    return block if isinstance(block, tuple) else (block,)
+
+
+def _get(position: Position, block: Block) -> PyTree:
+    return {name: position[name] for name in block} if isinstance(block, tuple) else position[block]
+
+
+def _put(position: Position, block: Block, value: PyTree) -> Position:
+    return position | (value if isinstance(block, tuple) else {block: value})

@@ -1,0 +1,127 @@
+"""Metropolis-Hastings with any proposal distribution."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsamp.core.arrays import (
+    PyTree,
+    as_scalar,
+    cast_like,
+    is_finite,
+    is_float,
+    is_invalid,
+    require_like,
+    select,
+)
+from jaxsamp.core.compiled import hold
+from jaxsamp.core.constraints import FreeSpace
+from jaxsamp.core.random import Key, uniform
+from jaxsamp.core.status import Status, first_failure
+from jaxsamp.distributions import tree
+from jaxsamp.mcmc.continuous import too_far
+from jaxsamp.mcmc.kernel import Info, Kernel, LogDensity, State, info, is_broken, standing
+
+
+def metropolis_hastings(
+    log_density: LogDensity, proposal: Callable[[PyTree], PyTree], *, constraints: PyTree = None
+) -> Kernel:
+    """A kernel that draws from `proposal(position)`, and corrects for its asymmetry.
+
+    Args:
+        log_density: a function of one position, which may be discrete.
+        proposal: gives a distribution, with a density, on the user's own scale.
+        constraints: proposals that break one are rejected, and fixed variables stay as they are.
+    """
+    return Hastings(hold(log_density, "log_density"), hold(proposal, "proposal"), constraints)
+
+
+class Hastings(Kernel):
+    """See `metropolis_hastings`."""
+
+    log_density: LogDensity
+    proposal: Callable[[PyTree], PyTree]
+    constraints: PyTree = None
+
+    def distribution(self, position: PyTree) -> PyTree:
+        """The proposal, in which a fixed variable is a part with no noise."""
+        distribution = self.proposal(position)
+        if self.constraints is None:
+            return distribution
+        space = FreeSpace(self.constraints, position)
+        if not any(rule.is_fixed for rule in space.rules):
+            return distribution
+        parts = zip(
+            space.rules, space.leaves, space.structure.flatten_up_to(distribution), strict=True
+        )
+        return space.structure.unflatten([x if rule.is_fixed else part for rule, x, part in parts])
+
+    def target(self, position: PyTree) -> jax.Array:
+        """The log density, which is -inf where a constraint is broken."""
+        value = as_scalar(self.log_density(position), "log_density")
+        if self.constraints is None:
+            return value
+        inside = is_finite(FreeSpace(self.constraints, position).release(position))
+        return jnp.where(inside, value, -jnp.inf)
+
+    def start(self, position: PyTree, key: Key) -> State:
+        draw = jax.eval_shape(lambda: tree.sample(key, self.distribution(position)))
+        require_like(draw, position, "A draw from the proposal")
+        position = cast_like(position, draw)
+        value = self.target(position)
+
+        def is_level_at(sign: int) -> jax.Array:
+            far = jax.tree.map(
+                lambda x: x + sign * too_far(x.dtype) / 1e3 if is_float(x) else x, position
+            )
+            reachable = tree.log_prob(self.distribution(position), far) > -jnp.inf
+            return reachable & (self.target(far) == value)
+
+        flat = any(map(is_float, jax.tree.leaves(position))) & is_level_at(-1) & is_level_at(1)
+        status = first_failure({Status.BAD_START: is_invalid(position)})
+        return State(
+            position, first_failure({Status.IMPROPER_DENSITY: flat}, standing(value, status)), value
+        )
+
+    def refresh(self, state: State, position: PyTree, key: Key) -> State:
+        value = self.target(position)
+        return State(position, standing(value, state.status), value)
+
+    def sweep_length(self, state: State) -> int:
+        return 10
+
+    def noise(self, key: Key, state: State) -> tuple[Any, jax.Array]:
+        draw_key, test_key = jax.random.split(key)
+        source = tree.noise_source(self.distribution(state.position))
+        return source(draw_key), jnp.log(uniform(test_key))
+
+    def propose(self, noise: Any, state: State) -> State:
+        """The state that is proposed."""
+        draw = tree.from_noise(self.distribution(state.position), noise[0])
+        position = cast_like(draw, state.position)
+        value = self.target(position)
+        causes = {
+            Status.INVALID_DRAW: is_invalid(position),
+            Status.INVALID_DENSITY: is_broken(value),
+        }
+        return State(position, first_failure(causes, state.status), value)
+
+    def log_ratio(self, state: State, proposed: State) -> jax.Array:
+        """The log of the Hastings ratio."""
+        forth = tree.log_prob(self.distribution(state.position), proposed.position)
+        # Outside the support the reverse proposal may be undefined, and is not needed.
+        possible = proposed.log_density > -jnp.inf
+        origin = select(possible, proposed.position, state.position)
+        back = tree.log_prob(self.distribution(origin), state.position)
+        return jnp.where(
+            possible, proposed.log_density - state.log_density + back - forth, -jnp.inf
+        )
+
+    def move(self, noise: Any, state: State) -> tuple[State, Info]:
+        proposed = self.propose(noise, state)
+        log_ratio = self.log_ratio(state, proposed)
+        status = first_failure({Status.INVALID_DENSITY: jnp.isnan(log_ratio)}, proposed.status)
+        accept = (noise[1] < log_ratio) & (status == 0)
+        return select(accept, proposed, state)._replace(status=status), info(accept)

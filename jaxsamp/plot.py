@@ -1,0 +1,126 @@
+"""Pictures of results, on matplotlib. Each function takes an `ax`, or makes one, and returns it.
+
+For chains, use `to_arviz()` and ArviZ's plots.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsamp.core.arrays import PyTree, named_leaves
+from jaxsamp.core.extras import require
+from jaxsamp.core.status import check
+from jaxsamp.weights.sample import WeightedSample
+
+__all__ = ["ess", "states", "trace", "weighted_sample"]
+
+Pick = Callable[[PyTree], Any]
+
+
+def states(
+    result: Any, *, component: Pick | None = None, times: Any = None, ax: Any = None, **style: Any
+) -> Any:
+    """A filter's or a smoother's mean, with a band of two sds on either side.
+
+    Args:
+        result: from `particle_filter` or `smooth`.
+        component: picks one number from a state, as in `lambda x: x["position"][0]`.
+        times: the position of each row on the horizontal axis; 1, 2, ... by default.
+        ax: where to draw.
+        **style: for matplotlib's `plot`.
+    """
+    _require_one(result)
+    mean, variance = (_column(x, component) for x in (result.mean, result.variance))
+    times, ax = _times(times, mean), _axes(ax)
+    (line,) = ax.plot(times, mean, **style)
+    spread = 2 * np.sqrt(variance)
+    ax.fill_between(times, mean - spread, mean + spread, color=line.get_color(), alpha=0.2, lw=0)
+    ax.set_ylabel("state")
+    return ax
+
+
+def ess(result: Any, *, times: Any = None, ax: Any = None, **style: Any) -> Any:
+    """A filter's effective sample size at each row, as a share of its particles."""
+    _require_one(result)
+    shares, ax = np.asarray(result.ess) / len(result.final.particles.log_weights), _axes(ax)
+    ax.plot(_times(times, shares), shares, **style)
+    ax.set(ylabel="ESS / particles", ylim=(0, 1.05))
+    return ax
+
+
+def weighted_sample(
+    sample: Any,
+    log_density: Callable[[Any], Any] | None = None,
+    *,
+    component: Pick | None = None,
+    bins: int = 60,
+    ax: Any = None,
+    **style: Any,
+) -> Any:
+    """A histogram of a weighted sample, against its target.
+
+    Args:
+        sample: a `WeightedSample`, or plain draws.
+        log_density: of the number that is drawn. It need not be normalised.
+        component: picks one number from a sample.
+        bins: how many bars span the central 99.8% of the weight.
+        ax: where to draw.
+        **style: for matplotlib's `hist`.
+    """
+    sample = sample if isinstance(sample, WeightedSample) else WeightedSample(sample)
+    _require_one(sample)
+    values, ax = _column(check(sample).samples, component), _axes(ax)
+    span = np.asarray(WeightedSample(values, sample.log_weights).quantile([0.001, 0.999]), float)
+    style = {"alpha": 0.5, "label": "sample"} | style
+    ax.hist(
+        values, bins, range=tuple(span), weights=np.asarray(sample.weights), density=True, **style
+    )
+    if log_density is not None:
+        grid = np.linspace(*span, 400)
+        logs = np.asarray(jax.vmap(log_density)(grid), float)
+        heights = np.exp(logs - logs.max())
+        ax.plot(grid, heights / np.trapezoid(heights, grid), color="black", label="target")
+        ax.legend()
+    ax.set_ylabel("density")
+    return ax
+
+
+def trace(fit: Any, *, objective: bool = False, ax: Any = None, **style: Any) -> Any:
+    """A fit's parameters at each step, or its objective."""
+    _require_one(fit)
+    ax = _axes(ax)
+    if objective:
+        ax.plot(fit.trace.objective, **style)
+    else:
+        for name, rows in named_leaves(fit.trace.params):
+            for index in np.ndindex(rows.shape[1:]):
+                label = name + (str(list(index)) if index else "")
+                ax.plot(np.asarray(rows)[(..., *index)], **({"label": label} | style))
+        if len(ax.lines) <= 12:
+            ax.legend()
+    ax.set(xlabel="step", ylabel="objective" if objective else "parameter")
+    return ax
+
+
+def _axes(ax: Any) -> Any:
+    return require("matplotlib.pyplot", "plot").subplots()[1] if ax is None else ax
+
+
+def _times(times: Any, rows: np.ndarray) -> Any:
+    return np.arange(1, len(rows) + 1) if times is None else times
+
+
+def _require_one(result: Any) -> None:
+    if np.ndim(result.status):
+        raise ValueError("This is a batch. Pick one run, as in jax.tree.map(lambda x: x[0], runs).")
+
+
+def _column(rows: PyTree, component: Pick | None) -> np.ndarray:
+    leaves = jax.tree.leaves(rows if component is None else jax.vmap(component)(rows))
+    if len(leaves) != 1 or leaves[0].size != len(leaves[0]):
+        raise ValueError(
+            "There is more than one number to draw. Pick one, as in component=lambda x: x[0]."
+        )
+    return np.asarray(leaves[0]).ravel()
