@@ -24,7 +24,7 @@ def as_array(value: Any, name: str = "the value") -> Any:
     try:
         if np.ma.isMaskedArray(value) and value.mask.any():
             value = value.astype(float).filled(np.nan)
-        elif hasattr(value, "isna") and np.any(value.isna().to_numpy()):
+        elif hasattr(value, "isna") and np.asarray(value.isna()).any():
             value = value.astype("Float64").to_numpy(dtype=float, na_value=np.nan)
         array = np.asarray(value)
         if array.dtype == object:

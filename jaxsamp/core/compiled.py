@@ -129,7 +129,9 @@ def compiled(fn: F) -> F:
     return cast(F, functools.wraps(fn)(lambda *args, **options: stage(fn, *args, **options)()))
 
 
-def stage(fn: Callable[..., PyTree], *args: PyTree, **options: Hashable) -> Callable[..., PyTree]:
+def stage(
+    fn: Callable[..., PyTree], /, *args: PyTree, **options: Hashable
+) -> Callable[..., PyTree]:
     """Bind the first arguments of `fn`, to call it compiled many times on arrays of one shape.
 
     The first of the later arguments is a buffer: it is updated in place, and cannot be used again.

@@ -17,7 +17,7 @@ from jaxsamp.core.programs import Program, is_tracing
 @jax.custom_jvp
 def tangent_only(value: jax.Array) -> jax.Array:
     """Zero, with the derivative of `value`."""
-    return jnp.zeros_like(value)
+    return jnp.where(True, 0, value)  # batched as `value` is, and still a constant to XLA
 
 
 tangent_only.defjvp(lambda primals, tangents: (tangent_only(*primals), *tangents))

@@ -24,7 +24,34 @@ class Weights(NamedTuple):
     status: jax.Array
 
     @property
-    def _mark_density(log_weights: jax.Array) -> jax.Array:
+    def normalized(self) -> jax.Array:
+        return self.relative / self.total
+
+    @property
+    def log_mean(self) -> jax.Array:
+        return self.log_total - math.log(self.relative.shape[0])
+
+
+def flag_invalid(log_weights: jax.Array, invalid: dict[Status, jax.Array]) -> jax.Array:
+    """Mark where each cause of failure holds, for `normalize` to find. The first cause prevails."""
+    for cause, holds in reversed(invalid.items()):
+        log_weights = jnp.where(holds, _marks(log_weights)[cause], log_weights)
+    return log_weights
+
+
+def failure_mark(status: jax.Array) -> jax.Array:
+    """The log weight that makes a sample fail, with this `status` if weights can have it."""
+    marks = {Status.INVALID_DRAW: status == Status.INVALID_DRAW.value}
+    return flag_invalid(jnp.where(status == Status.ZERO_WEIGHTS.value, -jnp.inf, jnp.nan), marks)
+
+
+def _marks(like: jax.Array) -> dict[Status, float]:
+    # Failures rank above every real log weight, so the maximum reports them with no further pass.
+    top = float(jnp.finfo(like.dtype).max)
+    return {Status.INVALID_DRAW: top / 2, Status.INVALID_DENSITY: top / 4}
+
+
+def _mark_density(log_weights: jax.Array) -> jax.Array:
     return flag_invalid(log_weights, {Status.INVALID_DENSITY: ~(log_weights < jnp.inf)})
 
 

@@ -1,0 +1,1 @@
+"""Timings of every sampler beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,130 @@
+"""The one way that anything here is timed."""
+
+import dataclasses
+import gc
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+Run = Callable[[], Any]
+Builder = Callable[[], Run]
+
+OURS = "jaxsamp"
+_ROUNDS = 3, 15
+_SECONDS = 0.7
+
+
+class Unavailable(Exception):
+    """A peer that is not installed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One problem at one size, and the contenders that solve it.
+
+    Contenders whose names begin with "jaxsamp" are ours; the rest are baselines.
+    """
+
+    group: str
+    size: str
+    work: float
+    unit: str
+    contenders: dict[str, Builder]
+    answer: Callable[[Any], float] = lambda result: float(np.mean(result))
+    """A number that every contender should give."""
+    tolerance: float = np.inf
+    """How far the answers may differ, from their Monte Carlo error."""
+    extra: Callable[[Any, float], str] | None = None
+    """A further figure, from a result and its seconds."""
+    quick: bool = False
+    """Whether `--quick` includes it."""
+
+
+def measure(case: Case) -> list[dict[str, Any]]:
+    """Time each contender in turn, round after round, so that they share the machine's noise."""
+    runs, rows = {}, {}
+    for name, build in case.contenders.items():
+        try:
+            runs[name] = build()
+        except (ModuleNotFoundError, Unavailable) as error:
+            print(f"  {name} is left out: {error}", file=sys.stderr)
+            continue
+        first, result = _clock(runs[name])
+        rows[name] = {"first": first, "times": [], "result": result}
+    for count in range(_ROUNDS[1]):
+        for name, row in rows.items():
+            if count < _ROUNDS[0] or sum(row["times"]) < _SECONDS:
+                row["times"].append(_clock(runs[name])[0])
+
+    records = []
+    for name, row in rows.items():
+        seconds = statistics.median(row["times"])
+        records.append(
+            {
+                "group": case.group,
+                "size": case.size,
+                "work": case.work,
+                "unit": case.unit,
+                "contender": name,
+                "seconds": seconds,
+                "compile_seconds": max(row["first"] - seconds, 0),
+                "peak_bytes": _peak_memory(runs[name])
+                if name.startswith(OURS) or seconds < 1
+                else None,
+                "answer": case.answer(row["result"]),
+                "extra": case.extra(row["result"], seconds) if case.extra else "",
+            }
+        )
+    for record in records:
+        record["agrees"] = bool(abs(record["answer"] - records[0]["answer"]) <= case.tolerance)
+    jax.clear_caches()
+    gc.collect()
+    return records
+
+
+def _clock(run: Run) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = jax.block_until_ready(run())
+    return time.perf_counter() - start, result
+
+
+def _peak_memory(run: Run) -> int:
+    """The most memory in use during one more run, by the device or else by the whole process."""
+    device = jax.numpy.zeros(()).device
+    process, done = psutil.Process(), threading.Event()
+
+    def in_use() -> int:
+        return (device.memory_stats() or {}).get("bytes_in_use") or process.memory_info().rss
+
+    readings = [in_use()]
+
+    def watch() -> None:
+        while not done.wait(0.001):
+            readings.append(in_use())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        jax.block_until_ready(run())
+    finally:
+        done.set()
+        watcher.join()
+    return max(readings) - readings[0]
+
+
+def jitted(fn: Callable[..., Any], *args: Any) -> Run:
+    """`fn(*args)` under `jax.jit`."""
+    compiled = jax.jit(fn)
+    return lambda: compiled(*args)
+
+
+def keys(count: int) -> jax.Array:
+    """Fixed keys."""
+    return jax.random.split(jax.random.key(0), count)

@@ -1,0 +1,88 @@
+"""Count and gamma draws with a parameter for each element, and a filter that lives on them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxsamp as js
+from benchmarks import models, peers
+from benchmarks.filters import log_likelihood
+from benchmarks.harness import Case, Run, jitted, keys
+from jaxsamp.distributions import Binomial, Gamma, Poisson
+
+
+def draw_case(name: str, cls: Any, theirs: Any, size: int, *params: np.ndarray) -> Case:
+    def ours(key: jax.Array, *params: jax.Array) -> jax.Array:
+        return cls(*params).sample(key)
+
+    key, arrays = keys(1)[0], [jnp.asarray(p) for p in params]
+    contenders = {
+        "jaxsamp plain": lambda: lambda: ours(key, *arrays),
+        "jaxsamp jit": lambda: jitted(ours, key, *arrays),
+        "jaxsamp jit(vmap)": lambda: jitted(jax.vmap(ours), keys(size), *arrays),
+        "jax.random": lambda: jitted(theirs, key, *arrays),
+    }
+    return Case(
+        name,
+        f"{size:,}",
+        size,
+        "draws",
+        contenders,
+        tolerance=80 / size**0.5,
+        quick=size == 1000 and cls is Gamma,
+    )
+
+
+def exact_binomial(key: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
+    return Binomial(n, p).sample(key)
+
+
+def measles_case(runs: int, size: int) -> Case:
+    ours, many = models.measles(exact_binomial), keys(runs)
+    on_jax = models.measles(jax.random.binomial, np.float32)
+
+    def batch(problem: models.Problem) -> Run:
+        one = log_likelihood(problem, ours.data(42), size)
+        return lambda: js.map_runs(lambda key: one(key, problem.params), many)
+
+    def pomp() -> Run:
+        from pypomp.random import fast_binomial
+
+        return jitted(
+            peers.pomp_filter(models.measles(fast_binomial, np.float32), ours.data(42), size), many
+        )
+
+    contenders = {
+        "jaxsamp map_runs": lambda: batch(ours),
+        "our filter on jax.random.binomial": lambda: batch(on_jax),
+        "pypomp, approximate draws": pomp,
+    }
+    return Case(
+        "filter, measles",
+        f"{runs} x {size:,}",
+        runs * size * 42,
+        "particle-steps",
+        contenders,
+        tolerance=2,
+    )
+
+
+def cases(large: bool) -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+    for size in [1000, 30_000, 1_000_000] + [30_000_000] * large:
+        means, chances = np.exp(rng.uniform(-2, 7, size)), rng.uniform(0.01, 0.99, size)
+        yield draw_case(
+            "binomial",
+            Binomial,
+            jax.random.binomial,
+            size,
+            np.ceil(means / chances).astype(np.int32),
+            chances,
+        )
+        yield draw_case("Poisson", Poisson, jax.random.poisson, size, means)
+        yield draw_case("gamma", Gamma, jax.random.gamma, size, means)
+    yield measles_case(1, 2000)
+    yield measles_case(16, 2000)

@@ -1,0 +1,45 @@
+import gc
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+from tests.exact import ROOT
+
+os.environ["MPLBACKEND"] = "Agg"
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def key():
+    return jax.random.key(20270102)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The path of a public data set. Their licences keep them out of the repository."""
+    folder = Path(os.environ.get("JAXSAMP_REFERENCE_DATA", ROOT.parent / "shared" / "data"))
+
+    def find(name):
+        if not (folder / name).exists():
+            pytest.skip(f"{name} is not in JAXSAMP_REFERENCE_DATA")
+        return folder / name
+
+    return find
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_compiled_code():
+    """Thousands of live executables would exhaust a process's memory maps."""
+    yield
+    jax.clear_caches()
+    gc.collect()

@@ -1,0 +1,40 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as numpyro
+import pytest
+from scipy import stats
+
+from jaxsamp.distributions import Custom, Normal, tree
+from tests.exact import assert_follows, assert_mean
+
+
+def test_a_pytree_has_independent_parts_and_parts_with_no_noise(key):
+    def make(_):
+        return {"a": Normal(), "b": (numpyro.Normal(), Normal()), "c": [1.0, 2.0]}
+
+    draws = tree.sample_each(key, make, None, 20_000, lambda _, __, x: x)
+    a, (b, c) = draws["a"], draws["b"]
+    assert_follows(b, stats.norm())
+    assert_mean(np.stack([a * b, a * c, b * c], 1), 0)
+    point = {"a": 0.0, "b": (0.0, 0.0), "c": jnp.array([1.0, 2.0])}
+    assert tree.log_prob(make(None), point) == pytest.approx(3 * stats.norm.logpdf(0))
+    assert tree.log_prob(make(None), point | {"c": jnp.array([1.0, 2.001])}) == -np.inf
+
+
+def test_nothing_is_broadcast():
+    y = jnp.array([1.0, 2.0, 3.0])
+    assert tree.log_prob(Normal(y, 1), y) == pytest.approx(-2.7568, abs=1e-4)
+    for dist in (Normal(y, 1), numpyro.Normal(y, 1), Custom(log_prob=Normal(y, 1).log_prob)):
+        with pytest.raises(ValueError, match=r"\(3, 1\)"):
+            tree.log_prob(dist, y[:, None])
+
+
+def test_custom_says_what_it_lacks(key):
+    assert Custom(jax.random.normal).sample(key, (2, 3)).shape == (2, 3)
+    with pytest.raises(TypeError, match="no density"):
+        Custom(jax.random.normal).log_prob(0.0)
+    with pytest.raises(TypeError, match="cannot be drawn"):
+        Custom(log_prob=jnp.sin).sample(key)
+    with pytest.raises(TypeError, match="Custom"):
+        tree.sample(key, stats.norm())

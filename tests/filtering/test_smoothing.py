@@ -1,0 +1,74 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxsamp as js
+from jaxsamp.distributions import Custom, Normal
+from tests.exact import assert_mean, kalman, keys
+from tests.models import (
+    GAPPED,
+    NILE_PARAMS,
+    U,
+    level,
+    linear,
+    linear_exact,
+    linear_guide,
+    nile,
+    nile_exact,
+)
+
+
+def smoothers(model, params, ys, num_particles=3000, **options):
+    def one(key):
+        return js.smooth(
+            key, model, params, ys, num_particles=num_particles, num_paths=1001, **options
+        )
+
+    return js.check(js.map_runs(one, keys(40)))
+
+
+@pytest.mark.parametrize("options", [{}, {"proposal": linear_guide, "ess_threshold": 1}])
+def test_matches_the_kalman_smoother(options):
+    runs, exact = smoothers(linear, 0.8, GAPPED, inputs=U, **options), linear_exact(0.8, GAPPED, U)
+    assert runs.states.shape == (40, 1001, 3)
+    assert_mean(runs.mean, exact.smoothed[0], bias=2e-3)
+    assert_mean(runs.variance, exact.smoothed[1], bias=2e-3)
+    assert_mean(runs.initial.mean(1), exact.initial[0], bias=2e-3)
+    assert_mean(runs.initial.var(1), exact.initial[1], bias=2e-3)
+
+
+@pytest.mark.parametrize(("gaps", "mean", "sd"), [(False, 919.489, 48.24), (True, 903.411, 98.56)])
+def test_nile(gaps, mean, sd):
+    runs, (means, variances) = (
+        smoothers(level, NILE_PARAMS, nile(gaps)),
+        nile_exact(nile(gaps)).smoothed,
+    )
+    assert (means[29], variances[29] ** 0.5) == pytest.approx((mean, sd), abs=0.01)
+    assert_mean(runs.mean, means, bias=0.03 * sd)
+    assert_mean(np.sqrt(runs.variance), np.sqrt(variances), bias=0.05 * sd)
+    # Lineages alone would have merged long before the first row.
+    assert len(np.unique(runs.states[0, :, 0])) > 300
+
+
+def test_a_lag_with_no_noise():
+    model = js.StateSpaceModel(
+        lambda p: (Normal(), Normal()),
+        lambda p, x, u: (Normal(0.2 * x[0] + 0.7 * x[1], 0.5), x[0]),
+        lambda p, x, u: Normal(x[0], 1),
+    )
+    ys = [0.5, -1.0, 1.5, -2.0, 1.0]
+    exact = kalman(ys, [[0.2, 0.7], [1, 0]], np.diag([0.25, 0]), [1, 0], 1, [0, 0], np.eye(2))
+    runs = smoothers(model, None, ys)
+    assert_mean(np.stack(runs.mean, -1), exact.smoothed[0], bias=5e-3)
+    np.testing.assert_array_equal(runs.states[0][..., :-1], runs.states[1][..., 1:])
+
+
+def test_failures(key):
+    simulator = js.StateSpaceModel(
+        linear.initial, lambda p, x, u: Custom(jax.random.normal), linear.observation
+    )
+    with pytest.raises(TypeError, match="transition's density"):
+        js.smooth(key, simulator, 0.8, GAPPED, num_particles=9, num_paths=1)
+    run = js.smooth(key, linear, 0.8, GAPPED, inputs=GAPPED, num_particles=9, num_paths=1)
+    assert (run.status, run.failed_step) == (js.Status.INVALID_DRAW, 1)
+    assert np.isnan(run.states).all()

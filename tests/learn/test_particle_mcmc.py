@@ -1,0 +1,143 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxsamp as js
+from jaxsamp.distributions import Beta, Custom, Gamma, Normal, Uniform
+from tests.exact import assert_mean, assert_posterior, kalman
+from tests.models import (
+    GAPPED,
+    VOLATILITY_CONSTRAINTS,
+    U,
+    linear,
+    linear_exact,
+    linear_guide,
+    pound_dollar,
+    volatility,
+)
+
+YS, INPUTS = np.r_[GAPPED, 1.0, -0.5], np.r_[U, -1.0, 0.0]
+log_prior = Normal(0, 1).log_prob
+
+
+@pytest.fixture(scope="module")
+def moments():
+    """The first two posterior moments of the coefficient, by quadrature."""
+    grid = np.linspace(-4, 4, 401)
+    weights = np.exp([linear_exact(a, YS, INPUTS).log_likelihood for a in grid]) * stats.norm.pdf(
+        grid
+    )
+    return weights @ np.stack([grid, grid**2], 1) / weights.sum()
+
+
+def assert_moments(draws, moments):
+    assert_mean(np.stack([draws, draws**2], -1).mean(1), moments)
+
+
+@pytest.mark.parametrize(
+    "options", [{"num_particles": 10}, {"num_particles": 3, "proposal": linear_guide}]
+)
+def test_pmmh_is_exact_with_few_particles(options, moments, key):
+    kernel = js.pmmh(linear, YS, log_prior, inputs=INPUTS, **options)
+    run = js.check(js.run_chains(key, kernel, 0, num_samples=4000, num_chains=64))
+    assert_moments(run.samples, moments)
+    assert run.final.states.tuning.factor[0, 0] > 0.2
+
+
+@pytest.mark.parametrize("options", [{}, {"proposal": linear_guide}, {"ess_threshold": 0.6}])
+def test_particle_gibbs_is_exact_with_three_particles(options, moments, key):
+    def log_density(p):
+        return log_prior(p["params"]) + linear.log_joint(p["params"], p["path"], YS, INPUTS)
+
+    kernel = js.gibbs(
+        {
+            "path": js.path_update(linear, YS, inputs=INPUTS, num_particles=3, **options),
+            "params": js.mcmc_update(js.slice_sampler, log_density),
+        }
+    )
+    run = js.run_chains(
+        key, kernel, {"params": 0, "path": (0, np.zeros(5))}, num_samples=2000, num_chains=64
+    )
+    assert_moments(js.check(run).samples["params"], moments)
+
+
+def test_particle_gibbs_with_a_lag_recovers_from_an_impossible_start(key):
+    model = js.StateSpaceModel(
+        lambda p: (Normal(), Normal()),
+        lambda p, x, u: (Normal(0.2 * x[0] + 0.7 * x[1], 0.5), x[0]),
+        lambda p, x, u: Normal(x[0], 1),
+    )
+    exact = kalman(YS, [[0.2, 0.7], [1, 0]], np.diag([0.25, 0]), [1, 0], 1, [0, 0], np.eye(2))
+    kernel = js.gibbs({("first", "rest"): js.path_update(model, YS, num_particles=10)})
+    start = {"first": (0, 0), "rest": (np.ones(5), np.zeros(5))}
+    run = js.check(
+        js.run_chains(key, kernel, start, num_samples=500, num_chains=64, num_warmup=100)
+    )
+    assert_mean(np.stack(run.samples["rest"], -1).mean(1), exact.smoothed[0])
+
+
+def test_pmmh_rejects_no_support_and_reports_nan(key):
+    def run(observation):
+        model = js.StateSpaceModel(lambda p: 0.0, lambda p, x, u: x, lambda p, x, u: observation(p))
+        kernel = js.pmmh(model, [0.0], log_prior, num_particles=2)
+        return js.run_chains(key, kernel, 0.5, num_samples=1000, num_chains=32)
+
+    boxed = js.check(run(lambda p: Uniform(p - 1, p + 1)))
+    assert_moments(boxed.samples, [0, stats.truncnorm(-1, 1).var()])
+    assert np.all(run(lambda p: Normal(0, p)).status == js.Status.INVALID_DENSITY)
+
+
+def test_mistakes():
+    simulator = js.StateSpaceModel(
+        linear.initial, lambda p, x, u: Custom(jax.random.normal), linear.observation
+    )
+    kernel = js.gibbs({"path": js.path_update(simulator, YS, num_particles=5)})
+    with pytest.raises(TypeError, match="transition's density"):
+        js.run_chains(jax.random.key(0), kernel, {"path": (0, np.zeros(5))}, num_samples=1)
+    with pytest.raises(ValueError, match="2 particles"):
+        js.path_update(linear, YS, num_particles=1)
+
+
+def volatility_prior(p):
+    precision = Gamma(2.5, 0.025).log_prob(p["sigma"] ** -2) - 3 * jnp.log(p["sigma"])
+    return (
+        Beta(20, 1.5).log_prob((p["phi"] + 1) / 2)
+        + precision
+        + Normal(0, 10**0.5).log_prob(p["mu"])
+    )
+
+
+START, MEANS = {"mu": 0, "phi": 0.9, "sigma": 0.3}, {"mu": -0.87, "phi": 0.97801, "sigma": 0.15745}
+
+
+def test_pound_dollar_by_pmmh(reference, key):
+    kernel = js.pmmh(
+        volatility,
+        pound_dollar(reference),
+        volatility_prior,
+        num_particles=300,
+        constraints=VOLATILITY_CONSTRAINTS,
+    )
+    assert_posterior(js.run_chains(key, kernel, START, num_samples=1500, num_warmup=400), MEANS)
+
+
+def test_pound_dollar_by_particle_gibbs(reference, key):
+    ys = pound_dollar(reference)
+
+    def log_density(p):
+        return volatility_prior(p["params"]) + volatility.log_joint(p["params"], p["path"], ys)
+
+    kernel = js.gibbs(
+        {
+            "path": js.path_update(volatility, ys, num_particles=8),
+            "params": js.mcmc_update(
+                lambda f: js.slice_sampler(f, constraints=VOLATILITY_CONSTRAINTS), log_density
+            ),
+        }
+    )
+    start = {"params": START, "path": (0, np.zeros(len(ys)))}
+    assert_posterior(
+        js.run_chains(key, kernel, start, num_samples=6000, record=lambda p: p["params"]), MEANS
+    )
