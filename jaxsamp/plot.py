@@ -78,7 +78,7 @@ def weighted_sample(
         values, bins, range=tuple(span), weights=np.asarray(sample.weights), density=True, **style
     )
     if log_density is not None:
-        grid = np.linspace(*span, 400)
+        grid = np.linspace(span[0], span[1], 400)
         logs = np.asarray(jax.vmap(log_density)(grid), float)
         heights = np.exp(logs - logs.max())
         ax.plot(grid, heights / np.trapezoid(heights, grid), color="black", label="target")

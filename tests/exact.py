@@ -16,7 +16,8 @@ ROOT = Path(__file__).parent.parent
 
 def approx(expected, **tolerances):
     """`pytest.approx` of something that may hold JAX arrays."""
-    return pytest.approx(jax.tree.map(lambda x: np.asarray(x)[()], expected), **tolerances)
+    expected, tolerances = jax.tree.map(lambda x: np.asarray(x, float)[()], (expected, tolerances))
+    return pytest.approx(expected, **tolerances)
 
 
 def assert_mean(estimates, expected, bias=0.0, sds=4.5):

@@ -116,7 +116,7 @@ def shapes(tree: PyTree) -> PyTree:
 
 def require_like(draw: PyTree, variable: PyTree, name: str) -> None:
     """Raise unless `draw` can replace `variable` with no broadcasting."""
-    if jax.tree.structure(draw) != jax.tree.structure(variable) or shapes(draw) != shapes(variable):
+    if shapes(draw) != shapes(variable):
         raise ValueError(
             f"{name} has shape {shapes(draw)}, but the variable that it replaces has shape "
             f"{shapes(variable)}. They must be the same: nothing is broadcast."
@@ -125,7 +125,7 @@ def require_like(draw: PyTree, variable: PyTree, name: str) -> None:
 
 def as_scalar(value: Any, name: str) -> jax.Array:
     """The value of a log density, which has to be a single number."""
-    if not isinstance(value, jax.Array | np.ndarray | numbers.Number):
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
         raise TypeError(f"{name} must return a number, and returned {type(value).__name__}.")
     if jnp.shape(value) != ():
         raise ValueError(

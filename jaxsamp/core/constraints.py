@@ -60,13 +60,15 @@ def interval(low: Any, high: Any) -> Constraint:
         raise ValueError(f"interval needs low < high, and got {low} and {high}.")
     if any(np.isinf(bound).any() != np.isinf(bound).all() for bound in bounds):
         raise ValueError("A bound of interval must be finite for every element, or for none.")
-    return Constraint(*(None if np.isinf(bound).all() else bound for bound in bounds))
+    low, high = (None if np.isinf(bound).all() else bound for bound in bounds)
+    return Constraint(low, high)
 
 
 class FreeSpace:
     """The free variables of pytrees like `position`, as one unconstrained vector."""
 
     def __init__(self, constraints: PyTree, position: PyTree) -> None:
+        self.structure: Any
         leaves, self.structure = jax.tree.flatten(position)
         self.rules = _rules(constraints, position, "")
         self.leaves = [

@@ -20,7 +20,7 @@ def tangent_only(value: jax.Array) -> jax.Array:
     return jnp.where(True, 0, value)  # batched as `value` is, and still a constant to XLA
 
 
-tangent_only.defjvp(lambda primals, tangents: (tangent_only(*primals), *tangents))
+tangent_only.defjvp(lambda primals, tangents: (tangent_only(*primals), tangents[0]))
 
 
 def refuse_gradient(value: PyTree, sources: PyTree, message: str) -> PyTree:

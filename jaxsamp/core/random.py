@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 
 def as_key(key: Any) -> Key:
     """One typed Threefry key, from a typed key of any kind or a `PRNGKey` array."""
-    dtype = getattr(key, "dtype", None)
+    dtype: Any = getattr(key, "dtype", None)
     if dtype == np.uint32 and key.ndim > 0:
         key = jax.random.wrap_key_data(key)
     elif not (isinstance(key, jax.Array) and jnp.issubdtype(dtype, jax.dtypes.prng_key)):
@@ -39,6 +39,15 @@ def step_keys(key: Key, first: Any, num_steps: int) -> Key:
     return jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(num_steps))
 
 
+def unused(noise: Any) -> Any:
+    """A row of a scan, unchanged. JAX's checker takes its keys for used when `vmap` moves them."""
+
+    def clone(leaf: jax.Array) -> jax.Array:
+        return jax.random.clone(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+
+    return jax.tree.map(clone, noise)
+
+
 def uniform_pair(
     words: tuple[jax.Array, jax.Array], index: jax.Array, attempt: Any, dtype: Any
 ) -> tuple[jax.Array, jax.Array]:
@@ -51,7 +60,7 @@ def uniform_pair(
         return [(word >> 1).astype(jnp.int32).astype(wide) for word in bits]
 
     wide = jnp.promote_types(dtype, jnp.float32)
-    fine = [(x + 0.5) * 2.0**-31 for x in block(1)] if wide == jnp.float64 else [0.5, 0.5]
+    fine: Any = [(x + 0.5) * 2.0**-31 for x in block(1)] if wide == jnp.float64 else [0.5, 0.5]
     limits = jnp.finfo(dtype)
     u, v = (
         jnp.clip(((x + low) * 2.0**-31).astype(dtype), limits.tiny, 1 - limits.epsneg)

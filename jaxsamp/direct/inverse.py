@@ -85,12 +85,11 @@ def _bracket(cdf: Scalar, lower: jax.Array, upper: jax.Array) -> tuple[jax.Array
     top = jnp.argmax(levels >= jnp.minimum(jnp.nanmax(levels), 1))
     before = jnp.where(jnp.arange(len(points)) <= top, levels, jnp.nan)[::-1]
     bottom = len(points) - 1 - jnp.argmax(before <= jnp.maximum(jnp.nanmin(before), 0))
-    starts = (levels[bottom] > -_SLACK) & ((levels[bottom] < _SLACK) | (points[bottom] == lower))
-    ends = (jnp.abs(levels[top] - 1) < _SLACK) & ~(levels[top:] > 1 + _SLACK).all()
-    rises = ~jnp.isnan(levels[bottom]) & ((top > 0) | (levels[-1] > 1 - _SLACK))
-    # A line that passes through 0 and 1 is no distribution function, and overshoots at once.
-    stays = ~(levels[jnp.minimum(top + 1, len(points) - 1)] > 1 + _SLACK)
-    return points[bottom], points[top], starts & ends & rises & stays
+    starts = levels[bottom] < _SLACK
+    has_atom = ~starts & jnp.isfinite(lower) & (levels[-1] >= levels[0])
+    strays = (jnp.isfinite(levels) & (jnp.abs(levels - 0.5) > 0.5 + _SLACK)).any()
+    ok = (starts | has_atom) & (levels[top] > 1 - _SLACK) & ~strays
+    return points[jnp.where(has_atom, 0, bottom)], points[top], ok
 
 
 def _solve(cdf: Scalar, low: jax.Array, high: jax.Array, ok: jax.Array, u: Any) -> jax.Array:

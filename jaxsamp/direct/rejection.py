@@ -93,7 +93,7 @@ def _rejection_sample(
     log_density: LogDensity,
     proposal: PyTree,
     log_bound: jax.Array,
-    min_rate: jax.Array,
+    min_rate: Any,
     *,
     size: int,
 ) -> RejectionResult:

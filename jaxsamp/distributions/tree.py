@@ -45,7 +45,7 @@ def split(distribution: PyTree) -> tuple[list[Any], Any]:
 def as_parts(distribution: PyTree) -> PyTree:
     """A value, a distribution or a mix of them, with the values made arrays."""
     leaves, structure = jax.tree.flatten(distribution, is_leaf=_is_part)
-    return structure.unflatten(x if is_distribution(x) else as_array(x) for x in leaves)
+    return jax.tree.unflatten(structure, [x if is_distribution(x) else as_array(x) for x in leaves])
 
 
 def _is_part(node: Any) -> bool:

@@ -1,5 +1,6 @@
 """The particle filter."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,56 +10,19 @@ import jax.numpy as jnp
 from jaxsamp.core.arrays import (
     PyTree,
     as_array,
-    as_count,
     is_float,
     leading_size,
-    only_where,
-    select,
 )
-from jaxsamp.core.compiled import compiled
-from jaxsamp.core.gradients import long_scan, shield, tangent_only
-from jaxsamp.core.loops import firm
+from jaxsamp.core.programs import is_tracing
 from jaxsamp.core.random import Key, as_key
-from jaxsamp.core.status import Result, Status, first_failed, first_failure
-from jaxsamp.core.struct import Struct
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
-from jaxsamp.filtering.observations import prepare
-from jaxsamp.filtering.step import Cloud, Filter, as_cloud, draw_noise
-from jaxsamp.weights.logspace import failure_mark, weighted_moments
-from jaxsamp.weights.resampling import Resampler, as_resampler
+from jaxsamp.filtering.run import FilterResult, FilterState, run_filter
+from jaxsamp.filtering.step import as_filter
+from jaxsamp.weights.resampling import Resampler
 from jaxsamp.weights.sample import WeightedSample
 
-
-class FilterState(Struct):
-    """Where a filter stopped. Pass it as `start` to go on."""
-
-    particles: WeightedSample
-    step: jax.Array
-    """How many rows have been filtered in all."""
-    status: jax.Array
-
-
-class FilterResult(Result):
-    """A filter's estimates. Per-step fields are NaN from a failure on, and past `num_rows`."""
-
-    log_likelihood: jax.Array
-    """Its exponential is unbiased for the likelihood. -inf if the run failed."""
-    log_likelihood_steps: jax.Array
-    """log p(y_t | y_1..y_{t-1}) for each row."""
-    mean: PyTree
-    """The mean of x_t given y_1..y_t."""
-    variance: PyTree
-    """The variance of each component of x_t given y_1..y_t."""
-    ess: jax.Array
-    """The effective sample size at each row, before resampling."""
-    recorded: PyTree
-    """What `record` returned at each row, or None."""
-    final: FilterState
-    status: jax.Array
-    failed_step: jax.Array
-    """The row at which the run failed, or -1."""
-
-    _shown = ("log_likelihood", "mean", "ess")
+# The particle-steps that a CPU takes in about a second.
+_PIECE = 2**27
 
 
 def particle_filter(
@@ -105,25 +69,36 @@ def particle_filter(
         _check_start(start, settings.num_particles)
     if num_rows is not None:
         num_rows = _as_num_rows(num_rows, leading_size(observations, "observations"))
-    return run_filter(key, settings, params, observations, inputs, record, start, num_rows)
+    run = functools.partial(run_filter, key, settings, params)
+    length = leading_size(observations, "observations")
+    if is_tracing() or length * settings.num_particles <= 4 * _PIECE:
+        return run(observations, inputs, record, start, num_rows)
+
+    # JAX cannot interrupt a computation, so a long one is a stream of short ones.
+    jax.eval_shape(
+        lambda: run(observations, inputs, record, start, num_rows)
+    )  # raises if too large
+    size, pieces = -(-_PIECE // settings.num_particles), []
+    for first in range(0, length, size):
+        rows = jax.tree.map(lambda x, i=first: x[i : i + size], (observations, inputs))
+        count = None if num_rows is None else jnp.clip(num_rows - first, 0, size)
+        pieces.append(jax.block_until_ready(run(*rows, record, start, count)))
+        start, pieces[-1] = pieces[-1].final, pieces[-1]._replace(final=None)
+    return _join(pieces, size)._replace(final=start)
 
 
-def as_filter(
-    model: StateSpaceModel, num_particles: Any, proposal: Any, resampler: Any, ess_threshold: Any
-) -> Filter:
-    """The checked settings of a filter."""
-    if proposal is not None and (not callable(proposal) or hasattr(proposal, "log_prob")):
-        raise TypeError("proposal must be a function (params, x, u, y) -> distribution.")
-    always = None
-    if not isinstance(ess_threshold, jax.core.Tracer):
-        if not 0 <= ess_threshold <= 1:
-            raise ValueError(
-                f"ess_threshold is a share of the particles, from 0 to 1, and got {ess_threshold}."
-            )
-        ess_threshold = float(ess_threshold)
-        always = {0.0: False, 1.0: True}.get(ess_threshold)
-    size = as_count(num_particles, "num_particles")
-    return Filter(model, proposal, as_resampler(resampler), ess_threshold, always, size)
+def _join(pieces: list[FilterResult], size: int) -> FilterResult:
+    """The result of one run, from those of its pieces of `size` rows."""
+    joined = {
+        name: jax.tree.map(lambda *xs: jnp.concatenate(xs), *(getattr(p, name) for p in pieces))
+        for name in ("log_likelihood_steps", "mean", "variance", "ess", "recorded")
+    }
+    failures = (i * size + piece.failed_step for i, piece in enumerate(pieces) if piece.status)
+    return pieces[-1]._replace(
+        log_likelihood=jnp.stack([piece.log_likelihood for piece in pieces]).sum(),
+        failed_step=next(failures, pieces[-1].failed_step),
+        **joined,
+    )
 
 
 def _check_start(start: Any, num_particles: int) -> None:
@@ -143,93 +118,3 @@ def _as_num_rows(num_rows: Any, length: int) -> Any:
     if not isinstance(num_rows, jax.core.Tracer) and not 0 <= num_rows <= length:
         raise ValueError(f"num_rows is {num_rows}, but there are {length} observations.")
     return num_rows
-
-
-@compiled
-def run_filter(
-    key: Key,
-    settings: Filter,
-    params: PyTree,
-    observations: PyTree,
-    inputs: PyTree,
-    record: Callable[[WeightedSample], PyTree] | None = None,
-    start: FilterState | None = None,
-    num_rows: jax.Array | None = None,
-) -> FilterResult:
-    """`particle_filter`, for arguments that have been checked."""
-
-    def attempt() -> tuple[FilterResult, jax.Array]:
-        result = _filter(key, settings, params, observations, inputs, record, start, num_rows)
-        return result, result.status == 0
-
-    return shield(attempt)
-
-
-def _filter(
-    key: Key,
-    settings: Filter,
-    params: PyTree,
-    observations: PyTree,
-    inputs: PyTree,
-    record: Callable[[WeightedSample], PyTree] | None,
-    start: FilterState | None,
-    num_rows: jax.Array | None,
-) -> FilterResult:
-    length = leading_size(observations, "observations")
-    numbers = jnp.arange(length)
-    active = numbers < (length if num_rows is None else num_rows)
-    if num_rows is not None:
-        # Padding may hold anything, so the first row stands in for it.
-        given = observations, inputs
-        observations, inputs = select(active, given, jax.tree.map(lambda x: x[:1], given))
-    rows = prepare(observations, inputs)
-
-    initial_key, key = jax.random.split(key)
-    if start is None:
-        cloud = settings.start(initial_key, params, jax.tree.map(lambda u: u[0], inputs))
-        first, status = jnp.zeros((), jnp.int32), cloud.weights.status
-        initial_score = tangent_only(cloud.weights.log_total)
-    else:
-        cloud = firm(as_cloud(start.particles.samples, start.particles.log_weights))
-        first, status, initial_score = start.step, start.status, 0.0
-        status = jnp.where(status != 0, status, cloud.weights.status)
-    if num_rows is not None:
-        status = first_failure({Status.INVALID_NUM_ROWS: active.sum() != num_rows}, status)
-
-    def step(cloud: Cloud, given: Any) -> tuple[Cloud, Any]:
-        row, noise, is_active = given
-        new = settings.step(params, cloud, row, noise)[0]
-        weights = new.weights
-        # A row that is missing has a likelihood of exactly 1, whatever the rounding.
-        gain = jnp.where(row.is_empty, tangent_only(weights.log_total), weights.log_total)
-        kept = None if record is None else record(WeightedSample(new.particles, new.log_weights))
-        estimates = gain, *weighted_moments(weights, new.particles), weights.ess, kept
-        return new if num_rows is None else select(is_active, new, cloud), (
-            weights.status,
-            estimates,
-        )
-
-    cloud, (codes, estimates) = long_scan(
-        step, cloud, (rows, draw_noise(key, first, length), active)
-    )
-
-    status, failed_step = first_failed(jnp.where(active, codes, 0), status)
-    ok = status == 0
-    usable = active & (ok | (numbers < failed_step))
-    gains = estimates[0].at[0].add(initial_score)
-    gains, mean, variance, ess, recorded = only_where(usable, (gains, *estimates[1:]))
-    particles = WeightedSample(
-        only_where(ok, cloud.particles),
-        jnp.where(ok, cloud.log_weights, failure_mark(status)).astype(cloud.log_weights.dtype),
-    )
-    return FilterResult(
-        log_likelihood=jnp.where(ok, jnp.where(usable, gains, 0).sum(), -jnp.inf),
-        log_likelihood_steps=gains,
-        mean=mean,
-        variance=variance,
-        ess=ess,
-        recorded=recorded,
-        final=FilterState(particles, first + active.sum(dtype=jnp.int32), status),
-        status=status,
-        failed_step=failed_step,
-    )

@@ -16,7 +16,7 @@ from jaxsamp.filtering.model import StateSpaceModel
 from jaxsamp.filtering.observations import Row
 from jaxsamp.filtering.step import Cloud, Filter, Noise, as_cloud, draw_noise
 from jaxsamp.weights.logspace import Weights, normalize
-from jaxsamp.weights.resampling import ancestors, resampling_noise
+from jaxsamp.weights.resampling import ancestors
 
 Path = tuple[PyTree, PyTree]
 
@@ -53,8 +53,10 @@ def run_history(
         return new, (cloud.particles, cloud.weights, indices, new.weights.status)
 
     noise = draw_noise(key, 0, leading_size(rows, "observations"))
-    last, (*kept, codes) = lax.scan(step, cloud, (rows, noise, reference and reference[1]))
-    return History(*kept, last, *first_failed(codes, first_status))
+    last, (particles, weights, parents, codes) = lax.scan(
+        step, cloud, (rows, noise, reference and reference[1])
+    )
+    return History(particles, weights, parents, last, *first_failed(codes, first_status))
 
 
 def _pinned_step(
@@ -67,9 +69,8 @@ def _pinned_step(
     backward = normalize(
         jnp.where(cloud.log_weights == -jnp.inf, -jnp.inf, cloud.log_weights + arrivals)
     )
-    chosen = ancestors(
-        "systematic", resampling_noise(jax.random.fold_in(noise.resampling[0], 7)), backward, 1
-    )[0]
+    # This uses the offset in the noise, which multinomial resampling leaves alone.
+    chosen = ancestors("systematic", noise.resampling, backward, 1)[0]
     indices = indices.at[0].set(jnp.where(settings.is_due(cloud), chosen, 0))
     # A reference that is impossible, as a first guess may be, drops out.
     log_weights = log_weights.at[0].add(jnp.where(arrivals[indices[0]] > -math.inf, 0, -jnp.inf))

@@ -20,11 +20,10 @@ from jaxsamp.core.indexing import take
 from jaxsamp.core.memory import require_room, size_of
 from jaxsamp.core.random import Key, as_key, step_keys, uniform
 from jaxsamp.core.status import Result, Status, first_failure
-from jaxsamp.filtering.filter import as_filter
 from jaxsamp.filtering.history import History, Path, run_history, transition_log_prob
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.observations import prepare
-from jaxsamp.filtering.step import Filter
+from jaxsamp.filtering.step import Filter, as_filter
 from jaxsamp.weights.resampling import Resampler, ancestors, resampling_noise
 
 _NO_GRADIENT = "Cannot differentiate smoothed paths. Differentiate model.log_joint at them instead."
@@ -97,8 +96,8 @@ def _smooth(
         values = promote(states)
         mean, variance = (jax.tree.map(lambda x, f=f: f(x, 1), values) for f in (jnp.mean, jnp.var))
         states = jax.tree.map(lambda x: x.swapaxes(0, 1), states)
-        estimates = only_where(status == 0, (initial, states, mean, variance))
-        return SmoothResult(*estimates, status, history.failed_step)
+        initial, states, mean, variance = only_where(status == 0, (initial, states, mean, variance))
+        return SmoothResult(initial, states, mean, variance, status, history.failed_step)
 
     return without_gradient(run, _NO_GRADIENT)
 

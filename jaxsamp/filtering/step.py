@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import PyTree, cast_like, is_invalid, require_like, select
+from jaxsamp.core.arrays import PyTree, as_count, cast_like, is_invalid, require_like, select
 from jaxsamp.core.gradients import refuse_gradient, tangent_only, void_gradient
 from jaxsamp.core.indexing import take
 from jaxsamp.core.loops import any_in_batch, firm
-from jaxsamp.core.random import Key, step_keys
+from jaxsamp.core.random import Key, step_keys, unused
 from jaxsamp.core.status import Status
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.distributions import Custom, tree
 from jaxsamp.filtering.model import StateSpaceModel, as_state
 from jaxsamp.filtering.observations import Row, observation_log_prob
 from jaxsamp.weights.logspace import Weights, flag_invalid, normalize
-from jaxsamp.weights.resampling import Resampler, ancestors, resampling_noise
+from jaxsamp.weights.resampling import Resampler, ancestors, as_resampler, resampling_noise
 
 _MOVING_BOUNDS = (
     "Cannot differentiate the filter: the bounds of {} move with the state or the parameters, so "
@@ -108,10 +108,10 @@ class Filter(Struct):
         weights = lax.stop_gradient(cloud.weights)
 
         def choose() -> jax.Array:
-            return ancestors(self.resampler, noise.resampling, weights, size)
+            return ancestors(self.resampler, unused(noise.resampling), weights, size)
 
         if self.always:
-            due, indices = True, choose()
+            due, indices = jnp.array(True), choose()
         else:
             due = self.is_due(cloud)
             indices = lax.cond(
@@ -151,7 +151,7 @@ class Filter(Struct):
                 return cast_like(state, parent), jnp.asarray(gain, log_weights.dtype)
 
             given = parents, jnp.arange(size)
-            return tree.sample_each(key, lambda given: make(given[0]), given, size, weigh)
+            return tree.sample_each(unused(key), lambda given: make(given[0]), given, size, weigh)
 
         if self.proposal is None:
             states, gains = draw(transition)
@@ -172,6 +172,24 @@ class Filter(Struct):
         cloud = as_cloud(states, log_weights)
         status = jnp.where(lossy, Status.PARTLY_MISSING.value, cloud.weights.status)
         return cloud._replace(weights=cloud.weights._replace(status=status))
+
+
+def as_filter(
+    model: StateSpaceModel, num_particles: Any, proposal: Any, resampler: Any, ess_threshold: Any
+) -> Filter:
+    """The checked settings of a filter."""
+    if proposal is not None and (not callable(proposal) or hasattr(proposal, "log_prob")):
+        raise TypeError("proposal must be a function (params, x, u, y) -> distribution.")
+    always = None
+    if not isinstance(ess_threshold, jax.core.Tracer):
+        if not 0 <= ess_threshold <= 1:
+            raise ValueError(
+                f"ess_threshold is a share of the particles, from 0 to 1, and got {ess_threshold}."
+            )
+        ess_threshold = float(ess_threshold)
+        always = {0.0: False, 1.0: True}.get(ess_threshold)
+    size = as_count(num_particles, "num_particles")
+    return Filter(model, proposal, as_resampler(resampler), ess_threshold, always, size)
 
 
 def _correction(transition: PyTree, proposal: PyTree, state: PyTree) -> jax.Array:

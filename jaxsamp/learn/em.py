@@ -98,8 +98,15 @@ def monte_carlo_em(
     if num_samples is None:
         num_samples = min(max(10_000 // sum(x.size for x in jax.tree.leaves(latent)), 20), 1000)
     method = _EM(
-        *(as_arrays(params, "params"), constraints, num_steps, log_joint, latent, e_step, m_step),
-        *(as_optimizer(optimizer), as_count(num_samples, "num_samples")),
+        as_arrays(params, "params"),
+        constraints,
+        num_steps,
+        log_joint,
+        latent,
+        e_step,
+        m_step,
+        as_optimizer(optimizer),
+        as_count(num_samples, "num_samples"),
     )
     return run(key, method, progress)
 
@@ -183,7 +190,7 @@ class _EM(Method):
         # A variance of zero shows as a density that is infinite, or as a parameter on its bound.
         on_bound = is_finite(new) & ~is_finite(space.release(new))
         causes = {
-            Status.COLLAPSED: (values == jnp.inf).any() | on_bound,
+            Status.COLLAPSED: (self._log_joints(new, moved.position) == jnp.inf).any() | on_bound,
             Status.INVALID_DENSITY: jnp.isnan(values).any(),
             Status.DIVERGED: ~is_finite(values),
         }

@@ -15,9 +15,9 @@ from jaxsamp.core.arrays import PyTree, leading_size
 from jaxsamp.core.random import Key
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.distributions import Normal, tree
-from jaxsamp.filtering.filter import FilterState, as_filter, run_filter
 from jaxsamp.filtering.model import StateSpaceModel, as_problem, as_state
-from jaxsamp.filtering.step import Filter
+from jaxsamp.filtering.run import FilterState, run_filter
+from jaxsamp.filtering.step import Filter, as_filter
 from jaxsamp.learn.loop import Fit, Method, Progress, Step, Trace, flatten, run
 from jaxsamp.mcmc.continuous import as_lengths
 from jaxsamp.weights.resampling import Resampler

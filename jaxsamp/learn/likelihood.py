@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import PyTree, only_where
+from jaxsamp.core.arrays import PyTree, leading_size, only_where
 from jaxsamp.core.random import Key
 from jaxsamp.core.status import Status, first_failure
-from jaxsamp.filtering.filter import FilterResult, as_filter, run_filter
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
-from jaxsamp.filtering.step import Filter
+from jaxsamp.filtering.run import FilterResult, run_filter
+from jaxsamp.filtering.step import Filter, as_filter
 from jaxsamp.learn.loop import Ascent, Fit, Gradient, Progress, Trace, as_optimizer, run
 from jaxsamp.weights.resampling import Resampler
 
@@ -76,8 +76,10 @@ class _Likelihood(Ascent):
     def _filter(self, key: Key, params: PyTree) -> FilterResult:
         return run_filter(key, self.settings, params, self.observations, self.inputs)
 
-    def learning_rate(self) -> float:
-        return 0.1
+    learning_rate = 0.1
+
+    def max_norm(self) -> float:
+        return 10 * leading_size(self.observations, "observations") ** 0.5
 
     def gradient(self, key: Key, number: jax.Array, at: Any, free: PyTree, carry: None) -> Gradient:
         def objective(free: PyTree) -> tuple[jax.Array, jax.Array]:

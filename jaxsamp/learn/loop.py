@@ -1,6 +1,6 @@
 """The loop that every fit runs, and the optax step inside those that follow a gradient."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +41,7 @@ class Fit(Result):
     status: jax.Array
     failed_step: jax.Array
 
-    _shown = ("params",)
+    _shown: ClassVar[tuple[str, ...]] = ("params",)
 
 
 class Progress(NamedTuple):
@@ -180,8 +180,11 @@ class Ascent(Method):
 
     optimizer: Any
 
-    def learning_rate(self) -> float:
-        """The first rate of the default optimiser."""
+    learning_rate: ClassVar[float]
+    """The first rate of the default optimiser."""
+
+    def max_norm(self) -> float:
+        """Where the default optimiser clips a gradient."""
         raise NotImplementedError
 
     def gradient(
@@ -197,9 +200,11 @@ class Ascent(Method):
     def _optimizer(self) -> Any:
         if self.optimizer is not None:
             return self.optimizer
-        # A short memory lets the steps recover from the huge gradients of a poor start.
-        rate = optax.cosine_decay_schedule(self.learning_rate(), self.num_steps, alpha=0.01)
-        return optax.adam(rate, b1=0.8, b2=0.95)
+        # Clipping and a short memory let the steps recover from a poor start's huge gradients.
+        rate = optax.cosine_decay_schedule(self.learning_rate, self.num_steps, alpha=0.01)
+        return optax.chain(
+            optax.clip_by_global_norm(self.max_norm()), optax.adam(rate, b1=0.8, b2=0.95)
+        )
 
     def begin(self, key: Key) -> _Climb:
         space = self.space

@@ -10,12 +10,12 @@ from jaxsamp.core.arrays import PyTree, as_scalar, cast_like, require_like, sele
 from jaxsamp.core.compiled import hold
 from jaxsamp.core.random import Key
 from jaxsamp.core.status import Status, first_failure
-from jaxsamp.filtering.filter import as_filter, run_filter
 from jaxsamp.filtering.history import Path, run_history
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.observations import prepare
+from jaxsamp.filtering.run import run_filter
 from jaxsamp.filtering.smoothing import draw_paths
-from jaxsamp.filtering.step import Filter
+from jaxsamp.filtering.step import Filter, as_filter
 from jaxsamp.mcmc.continuous import as_lengths
 from jaxsamp.mcmc.gibbs import Block, Position, Update
 from jaxsamp.mcmc.kernel import Info, Kernel, LogDensity, State, has_moved, info, is_broken

@@ -14,10 +14,10 @@ from jaxsamp.core.indexing import take
 from jaxsamp.core.random import Key
 from jaxsamp.core.status import first_failed
 from jaxsamp.distributions import tree
-from jaxsamp.filtering.filter import as_filter, run_filter
 from jaxsamp.filtering.model import StateSpaceModel, as_problem, as_state
 from jaxsamp.filtering.observations import Row, prepare
-from jaxsamp.filtering.step import Cloud, Filter, Noise, draw_noise
+from jaxsamp.filtering.run import run_filter
+from jaxsamp.filtering.step import Cloud, Filter, Noise, as_filter, draw_noise
 from jaxsamp.learn.guide import first_guide, guide
 from jaxsamp.learn.loop import Gradient, Progress, Trace, as_optimizer, run
 from jaxsamp.learn.tuning import Tuned, Tuner, as_family, inclusive_kl
@@ -76,8 +76,15 @@ def tune_filter_proposal(
         if family_params is None:
             family_params = _first_guide(model, params, jax.tree.map(lambda u: u[0, 0], inputs))
     method = _FilterTuner(
-        *(as_arrays(family_params), constraints, num_steps, as_optimizer(optimizer)),
-        *(as_family(family, family_params), settings, params, observations, inputs),
+        as_arrays(family_params),
+        constraints,
+        num_steps,
+        as_optimizer(optimizer),
+        as_family(family, family_params),
+        settings,
+        params,
+        observations,
+        inputs,
     )
     return method.attach(run(key, method, progress))
 
@@ -117,8 +124,7 @@ class _FilterTuner(Tuner):
     observations: PyTree
     inputs: PyTree
 
-    def learning_rate(self) -> float:
-        return 0.04
+    learning_rate = 0.04
 
     def _series(self, number: jax.Array) -> tuple[PyTree, PyTree]:
         count = leading_size(self.observations, "observations")

@@ -43,8 +43,13 @@ def tune_importance_proposal(
         progress: show a bar.
     """
     method = _ImportanceTuner(
-        *(as_arrays(family_params), constraints, num_steps, as_optimizer(optimizer)),
-        *(as_family(family, family_params), log_density, as_count(num_samples, "num_samples", 2)),
+        as_arrays(family_params),
+        constraints,
+        num_steps,
+        as_optimizer(optimizer),
+        as_family(family, family_params),
+        log_density,
+        as_count(num_samples, "num_samples", 2),
     )
     tuned = run(key, method, progress)
     return tuned._replace(proposal=family(tuned.params))
@@ -54,8 +59,7 @@ class _ImportanceTuner(Tuner):
     log_density: LogDensity
     num_samples: int = static()
 
-    def learning_rate(self) -> float:
-        return 0.1
+    learning_rate = 0.1
 
     def gradient(self, key: Key, number: jax.Array, at: Any, free: PyTree, carry: None) -> Gradient:
         def log_prob(free: PyTree, x: PyTree) -> jax.Array:

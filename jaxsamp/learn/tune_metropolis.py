@@ -50,8 +50,13 @@ def tune_metropolis_proposal(
         progress: show a bar.
     """
     method = _MetropolisTuner(
-        *(as_arrays(family_params), constraints, num_steps, as_optimizer(optimizer)),
-        *(as_family(family, family_params), log_density, tree.as_parts(initial)),
+        as_arrays(family_params),
+        constraints,
+        num_steps,
+        as_optimizer(optimizer),
+        as_family(family, family_params),
+        log_density,
+        tree.as_parts(initial),
         as_count(num_chains, "num_chains", 2),
     )
     return method.attach(run(key, method, progress))
@@ -62,8 +67,7 @@ class _MetropolisTuner(Tuner):
     initial: PyTree
     num_chains: int = static()
 
-    def learning_rate(self) -> float:
-        return 0.05
+    learning_rate = 0.05
 
     def _kernel(self, q: PyTree) -> Hastings:
         return Hastings(self.log_density, self.bind(q))

@@ -39,6 +39,9 @@ class Tuner(Ascent):
 
     family: Callable[..., PyTree]
 
+    def max_norm(self) -> float:
+        return 3.0
+
     def bind(self, q: PyTree) -> Callable[..., PyTree]:
         """The member of the family with parameters `q`, for use within the fit."""
         return functools.partial(self.family, q)

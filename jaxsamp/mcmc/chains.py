@@ -166,7 +166,7 @@ class _Tally(NamedTuple):
 def _begin(
     key: Key, kernel: Kernel, initial: PyTree, record: Any, *, plan: _Plan
 ) -> tuple[PyTree, _Tally]:
-    keys = jax.random.split(jax.random.split(key)[0], plan.num_chains)
+    keys = jax.random.split(jax.random.fold_in(key, 0), plan.num_chains)
     if isinstance(initial, ChainsState):
         states = each_chain(lambda key, s: (kernel.resume(s, key), None), keys, initial.states)[0]
         first = initial.step
@@ -197,7 +197,7 @@ def _advance(
     plan: _Plan,
 ) -> tuple[PyTree, _Tally]:
     """Take the warm-up steps, and the blocks of later steps, that begin from `start` to `stop`."""
-    keys = jax.random.split(jax.random.split(key)[1], plan.num_chains)
+    keys = jax.random.split(jax.random.fold_in(key, 1), plan.num_chains)
     if plan.spread:
         axes = chain_axes(tally.states)
         samples, keys = devices.split((samples, keys))

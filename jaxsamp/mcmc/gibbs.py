@@ -123,7 +123,7 @@ class Gibbs(Kernel):
             raise ValueError(
                 f"The position must be a dict with the names {names}, and got {position}."
             )
-        position, states = jax.tree.map(jnp.asarray, position), []
+        position = jax.tree.map(jnp.asarray, position)
         # The first pass gives every variable its type, which a later block may decide.
         for _ in range(2):
             states = []
@@ -149,7 +149,7 @@ class Gibbs(Kernel):
             infos.append(happened)
             return inner
 
-        state = self._sweep(move, *noise, state)
+        state = self._sweep(move, noise[0], noise[1], state)
         rates, capped = zip(*infos, strict=True)
         return state, info(sum(rates) / len(rates), sum(capped))
 

@@ -11,7 +11,7 @@ from jaxsamp.core import devices
 from jaxsamp.core.arrays import PyTree, as_arrays, cast_like, is_invalid, select
 from jaxsamp.core.compiled import compiled, recall
 from jaxsamp.core.loops import firm
-from jaxsamp.core.random import Key, as_key
+from jaxsamp.core.random import Key, as_key, unused
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.struct import Struct
 from jaxsamp.distributions import tree
@@ -105,7 +105,7 @@ class Kernel(Struct):
         """A step for each of the first `count` keys, or for all if `count` is None."""
 
         def one(state: State, given: tuple[jax.Array, PyTree]) -> tuple[State, Steps]:
-            new, happened = self.move(given[1], state)
+            new, happened = self.move(unused(given[1]), state)
             new = new if count is None else select(given[0] < count, new, state)
             return new, Steps(new.position, new.status, happened)
 

@@ -9,7 +9,7 @@ from jax import lax
 from jaxsamp.core.arrays import PyTree, select
 from jaxsamp.core.compiled import hold
 from jaxsamp.core.constraints import FreeSpace
-from jaxsamp.core.random import Key, normal
+from jaxsamp.core.random import Key, normal, unused
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.distributions.multivariate import apply
 from jaxsamp.mcmc import adaptation
@@ -85,7 +85,7 @@ class Metropolis(Continuous):
         num_moves = adaptation.num_moves(len(state.inner))
 
         def move(state: State, given: tuple[jax.Array, _Noise]) -> tuple[State, None]:
-            number, noise = given
+            number, noise = unused(given)
             plan = adaptation.Plan(state.tuning, step, num_warmup, number)  # type: ignore[arg-type]
             state, _, chance = self._attempt(noise._replace(jump=plan.jump(noise.jump)), state)
             return state._replace(tuning=plan.rescaled(chance, state.status == 0)), None

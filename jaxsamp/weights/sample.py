@@ -188,7 +188,7 @@ def _expectation(
         if self_normalize:
             terms, count = weights.normalized * (value - centre), weights.ess
         else:
-            terms, count = weights.normalized * value - centre / size, size
+            terms, count = weights.normalized * value - centre / size, jnp.asarray(size)
         # The correction is Bessel's, so that one effective sample never looks exact.
         spread = jnp.square(terms).sum(-1) * count / (count - 1)
         return lax.stop_gradient(scale * jnp.where(count > 1, jnp.sqrt(spread), jnp.inf))

@@ -281,6 +281,20 @@ def test_a_stream_with_one_key_is_the_whole_run(key):
     assert np.sqrt(start.particles.variance) == approx(97.2**0.5, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "rows"), [(np.zeros(11), 8), (np.where(np.arange(11) == 5, np.nan, 0), None)]
+)
+def test_a_long_run_in_pieces_is_the_whole_run(inputs, rows, key, monkeypatch):
+    def run():
+        return js.particle_filter(
+            key, linear, 0.8, np.ones(11), inputs=inputs, num_particles=10, num_rows=rows
+        )
+
+    whole = run()
+    monkeypatch.setattr("jaxsamp.filtering.filter._PIECE", 20)
+    assert_same(run(), whole, 1e-4)
+
+
 def test_series_of_different_lengths_share_a_batch(key):
     def one(ys, inputs, rows):
         return js.particle_filter(
@@ -311,6 +325,7 @@ def test_no_key_is_used_twice():
     with jax.debug_key_reuse(True):
         js.check(js.particle_filter(jax.random.key(0), linear, 0.8, Y, num_particles=7))
         js.check(js.simulate(jax.random.key(0), linear, 0.8, 3))
+        filters(linear, 0.8, Y, 3, 7, resampler="multinomial")
 
 
 def test_memory_is_particles_plus_steps(key):

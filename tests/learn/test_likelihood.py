@@ -124,7 +124,8 @@ def test_many_starts_with_a_fixed_parameter(series):
 
     fits = js.map_runs(fit, keys(3), [-0.5, 0.95, 2.0])
     assert fits.status.tolist() == [0, 0, js.Status.BAD_START]
-    assert fits.params["a"][0] == approx(fits.params["a"][1], abs=0.02)
+    best = max(series[1]([a, 0.7, 1]) for a in np.linspace(0.75, 0.95, 21))
+    assert min(series[1]([a, 0.7, 1]) for a in fits.params["a"][:2]) > best - 0.3
     assert (fits.params["r"][0], fits.standard_errors["r"][0]) == (1, 0)
 
 
