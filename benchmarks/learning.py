@@ -109,9 +109,12 @@ def pmmh_case(ys: jax.Array, chains: int, size: int, python: str | None) -> Case
         struct, vector = peers.pomp(VOLATILITY, ys)
         walk = pypomp.MVNDiagRW(dict.fromkeys(PARAMS, step_size))
         starts, column = jnp.tile(vector, (chains, 1)), list(struct.param_names).index("mu")
-        return lambda: pypomp.functional.pmcmc(struct, starts, walk, size, steps, keys(chains))[2][
-            ..., column
-        ]
+        return jitted(
+            lambda keys: pypomp.functional.pmcmc(struct, starts, walk, size, steps, keys)[2][
+                ..., column
+            ],
+            keys(chains),
+        )
 
     def ours() -> jax.Array:
         return js.run_chains(
@@ -152,7 +155,10 @@ def iterated_case(ys: jax.Array, size: int) -> Case:
 
         struct, vector = peers.pomp(VOLATILITY, ys)
         walk = pypomp.RWSigma(dict.fromkeys(PARAMS, step_size)).geometric_cooling(0.5)
-        return lambda: pypomp.functional.mif(struct, vector[None], size, passes, walk, keys(1))[0]
+        return jitted(
+            lambda keys: pypomp.functional.mif(struct, vector[None], size, passes, walk, keys)[0],
+            keys(1),
+        )
 
     contenders = {"jaxsamp plain": lambda: ours, "pypomp": pomp}
     return Case(

@@ -56,7 +56,7 @@ def map_runs(
         return lax.map(lambda run: program(program.captured, run), args, batch_size=limit)
 
     num_devices = len(devices.usable())
-    threads = _cores() if num_devices == 1 and devices.usable()[0].platform == "cpu" else 1
+    threads = _cores() if num_devices == 1 and devices.on_cpu() else 1
     rounds = math.ceil(num_runs / (limit * threads * num_devices))
     size = math.ceil(num_runs / (rounds * threads * num_devices))
     starts = range(0, num_runs, size * num_devices)
@@ -85,7 +85,7 @@ def _fitting(program: Program) -> int:
     ]
     # A run holds several arrays as large as its largest at any one time.
     footprint = 16 * max((memory.size_of(aval) for *_, aval in made), default=1)
-    if devices.usable()[0].platform != "cpu":
+    if not devices.on_cpu():
         return max(1, memory.capacity() // (2 * footprint + 1))
     sums = [(looped, aval.size) for looped, name, aval in made if name in ("add", "sub", "mul")]
     typical = max(sums, default=(False, 1))[1]

@@ -84,3 +84,8 @@ def take(tree: PyTree, indices: jax.Array) -> PyTree:
         return leaf.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     return jax.tree.map(lambda leaf: rows(jnp.asarray(leaf)), tree)
+
+
+def put(array: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
+    """The array with rows replaced. An index past the end is ignored."""
+    return array.at[indices].set(values, mode="drop", wrap_negative_indices=False)

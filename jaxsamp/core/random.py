@@ -5,6 +5,7 @@ function. Keeping both words and pairing them by Box and Muller's method takes u
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,8 +14,13 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
+from jaxsamp.core.vectors import flattened
+
 Key = jax.Array
 Shape = tuple[int, ...]
+
+# Fewer draws than this fill no vector, unless they are pooled with those of their batch.
+_SHORT = 64
 
 
 def as_key(key: Any) -> Key:
@@ -32,6 +38,11 @@ def as_key(key: Any) -> Key:
     if jax.random.key_impl(key) != "threefry2x32":
         return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
     return key
+
+
+def fork(key: Key, count: int) -> list[Key]:
+    """A few keys. Under `vmap`, `split` leaves a short last axis that is five times slower."""
+    return [jax.random.fold_in(key, i) for i in range(count)]
 
 
 def step_keys(key: Key, first: Any, num_steps: int) -> Key:
@@ -56,7 +67,7 @@ def uniform_pair(
     def block(half: int) -> list[jax.Array]:
         # Counting down keeps clear of the counters that `split` and `fold_in` use.
         counter = ~(2 * jnp.asarray(attempt, jnp.uint32) + half)
-        bits = threefry2x32_p.bind(*jnp.broadcast_arrays(*words, counter, index.astype(jnp.uint32)))
+        bits = threefry2x32_p.bind(*words, jnp.broadcast_to(counter, index.shape), index)
         return [(word >> 1).astype(jnp.int32).astype(wide) for word in bits]
 
     wide = jnp.promote_types(dtype, jnp.float32)
@@ -77,15 +88,15 @@ def key_words(key: Key) -> tuple[jax.Array, jax.Array]:
 
 def uniform(key: Key, shape: Shape = (), dtype: Any = float) -> jax.Array:
     """Uniform draws strictly inside (0, 1)."""
-    return _join(_pairs(key, shape, dtype), shape)
+    return _fill(key, shape, dtype, lambda u, v: (u, v))
 
 
 def normal(key: Key, shape: Shape = (), dtype: Any = float) -> jax.Array:
     """Standard normal draws."""
-    return _join(normal_pair(*_pairs(key, shape, dtype)), shape)
+    return _fill(key, shape, dtype, _normal_pair)
 
 
-def normal_pair(u: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _normal_pair(u: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Two independent standard normals from two uniforms."""
     radius = jnp.sqrt(-2 * jnp.log(u))
     # Taylor series for half the angle are exact to rounding, and vectorise where `sin` does not.
@@ -98,13 +109,14 @@ def normal_pair(u: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
     return radius * (cos - sin) * (cos + sin), radius * 2 * sin * cos
 
 
-def _pairs(key: Key, shape: Shape, dtype: Any) -> tuple[jax.Array, jax.Array]:
-    index = lax.iota(jnp.uint32, (math.prod(shape) + 1) // 2)
-    return uniform_pair(key_words(key), index, 0, jax.dtypes.canonicalize_dtype(dtype))
+def _fill(key: Key, shape: Shape, dtype: Any, transform: Callable[..., Any]) -> jax.Array:
+    size, dtype = math.prod(shape), jax.dtypes.canonicalize_dtype(dtype)
 
+    def pairs(first: jax.Array, second: jax.Array, index: jax.Array) -> Any:
+        return transform(*uniform_pair((first, second), index, 0, dtype))
 
-def _join(halves: tuple[jax.Array, jax.Array], shape: Shape) -> jax.Array:
-    size = math.prod(shape)
+    index = lax.iota(jnp.uint32, (size + 1) // 2)
+    halves = (flattened(pairs) if size < _SHORT else pairs)(*key_words(key), index)
     return (halves[0] if size == 1 else jnp.concatenate(halves)[:size]).reshape(shape)
 
 

@@ -15,7 +15,7 @@ from jaxsamp.core.arrays import (
 )
 from jaxsamp.core.compiled import compiled
 from jaxsamp.core.gradients import without_gradient
-from jaxsamp.core.indexing import take, true_indices
+from jaxsamp.core.indexing import put, running_sum
 from jaxsamp.core.loops import any_in_batch, firm
 from jaxsamp.core.random import Key, as_key, uniform
 from jaxsamp.core.status import Result, Status, first_failure
@@ -27,7 +27,7 @@ _NO_GRADIENT = (
     "Cannot differentiate rejection sampling, since acceptance jumps. "
     "Use importance_sample or inverse_transform, which have gradients."
 )
-_BLOCKS = 256, 2**15
+_BLOCKS = 256, 2**14
 # The trials allowed at the outset are those that this many draws would take at the lowest rate.
 _GRACE = 20
 
@@ -113,14 +113,12 @@ def _rejection_sample(
         draw_key, test_key = jax.random.split(jax.random.fold_in(key, tally.rounds))
         draws, (ratio, terms) = propose(draw_key)
         accept = jnp.log(uniform(test_key, (block,), ratio.dtype)) < ratio - log_bound
-        chosen = take(draws, jnp.minimum(true_indices(accept, block), block - 1))
-        # Rows past the accepted ones are overwritten later, or fall beyond `size`.
-        offset = jnp.minimum(tally.accepted, size)
-        kept = jax.tree.map(
-            lambda a, b: lax.dynamic_update_slice_in_dim(a, b, offset, 0), kept, chosen
-        )
+        counts = running_sum(accept.astype(jnp.float32))
+        # The rest go to a spare last row: skipping them would be a branch that no CPU can predict.
+        slots = jnp.where(accept, jnp.minimum(tally.accepted + counts - 1, size), size)
+        kept = jax.tree.map(lambda rows, new: put(rows, slots, new), kept, draws)
 
-        rounds, accepted = tally.rounds + 1, tally.accepted + accept.sum(dtype=jnp.int32)
+        rounds, accepted = tally.rounds + 1, tally.accepted + counts[-1]
         peak = jnp.maximum(tally.peak, peak_of(ratio))
         rounding = 32 * jnp.finfo(ratio.dtype).eps * (1 + terms)
         causes = {
@@ -133,7 +131,7 @@ def _rejection_sample(
 
     def run() -> RejectionResult:
         draws, (ratio, _) = jax.eval_shape(propose, key)
-        kept = jax.tree.map(lambda x: jnp.zeros((size + block, *x.shape[1:]), x.dtype), draws)
+        kept = jax.tree.map(lambda x: jnp.zeros((size + 1, *x.shape[1:]), x.dtype), draws)
         status = first_failure({Status.INVALID_DENSITY: jnp.isnan(log_bound)})
         tally = firm(
             _Tally(jnp.int32(0), jnp.int32(0), jnp.full((), -jnp.inf, ratio.dtype), status)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsamp.core.arrays import INVALID_COUNT, as_array, as_floats, is_float
-from jaxsamp.core.random import Key, Shape
+from jaxsamp.core.random import Key, Shape, fork
 from jaxsamp.distributions import count_draws
 from jaxsamp.distributions.base import Builtin, guard, is_positive
 from jaxsamp.distributions.gamma import Gamma
@@ -88,7 +88,7 @@ class NegativeBinomial(Builtin):
     has_rsample = False
 
     def _sample(self, key: Key, shape: Shape) -> jax.Array:
-        mixing_key, key = jax.random.split(key)
+        mixing_key, key = fork(key, 2)
         mixing = Gamma(self.concentration, self.concentration)._sample(mixing_key, shape)
         return Poisson(jnp.where(self.mean >= 0, self.mean * mixing, jnp.nan))._sample(key, shape)
 

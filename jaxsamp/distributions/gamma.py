@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.random import Key, Shape, uniform
+from jaxsamp.core.random import Key, Shape, fork, uniform
 from jaxsamp.distributions.base import Builtin, guard, is_positive
 from jaxsamp.distributions.retry import Stream, elementwise, until_accepted
 from jaxsamp.distributions.saddle import log_binomial, log_poisson, stirling_remainder
@@ -46,7 +46,7 @@ class Beta(Builtin):
     concentration0: Any
 
     def _sample(self, key: Key, shape: Shape) -> jax.Array:
-        first_key, second_key = jax.random.split(key)
+        first_key, second_key = fork(key, 2)
         first, first_factor = _standard_gamma(first_key, shape, self.concentration1)
         second, second_factor = _standard_gamma(second_key, shape, self.concentration0)
         draws = jax.nn.sigmoid(jnp.log(first / second) + first_factor - second_factor)
@@ -72,7 +72,7 @@ def _at_edge(power: jax.Array, height: jax.Array) -> jax.Array:
 
 def _standard_gamma(key: Key, shape: Shape, a: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Gamma draws as a value and the log of a factor, which may be too small to hold."""
-    key, factor_key = jax.random.split(key)
+    key, factor_key = fork(key, 2)
     a = jnp.where(is_positive(a), a, 1)
     raised = jnp.broadcast_to(jnp.where(a < 1, a + 1, a), shape)
     log_factor = jnp.where(a < 1, jnp.log(uniform(factor_key, shape, a.dtype)) / a, 0)

@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxsamp.core.indexing import take, true_indices
 from jaxsamp.core.random import Key, Shape, key_words, uniform_pair
+from jaxsamp.core.vectors import flattened, in_cache
 
 # Every sampler here accepts at least half the time, so this is never reached.
 _MAX_ATTEMPTS = 200
@@ -25,23 +26,14 @@ Attempt = Callable[..., tuple[jax.Array, jax.Array]]
 
 
 def elementwise(sampler: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Make `(key, shape, *params) -> draws` of `sampler(stream, *params)`, which takes vectors.
+    """Make `(key, shape, *params) -> draws` of `sampler(stream, *params)`, which takes vectors."""
 
-    Under `vmap` the sampler still sees one flat vector: that of the whole batch.
-    """
-
-    @jax.custom_batching.custom_vmap
-    def whole(*arrays: jax.Array) -> jax.Array:
-        flat = [array.ravel() for array in arrays]
-        return sampler(tuple(flat[:3]), *flat[3:]).reshape(arrays[0].shape)
-
-    @whole.def_vmap
-    def rule(size: int, batched: list[bool], *arrays: jax.Array) -> tuple[jax.Array, bool]:
-        return whole(*jnp.broadcast_arrays(*arrays)), True
+    @flattened
+    def flat(*vectors: jax.Array) -> jax.Array:
+        return in_cache(lambda a, b, index, *params: sampler((a, b, index), *params), *vectors)
 
     def sample(key: Key, shape: Shape, *params: jax.Array) -> jax.Array:
-        index = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
-        return whole(*jnp.broadcast_arrays(*key_words(key), index, *lax.stop_gradient(params)))
+        return flat(*key_words(key), lax.iota(jnp.uint32, math.prod(shape)).reshape(shape), *params)
 
     return sample
 

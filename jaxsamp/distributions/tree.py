@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxsamp.core.arrays import PyTree, as_array, as_arrays, is_float, shapes
 from jaxsamp.core.gradients import tangent_only, without_gradient
-from jaxsamp.core.random import Key, Shape
+from jaxsamp.core.random import Key, Shape, fork
 from jaxsamp.distributions.base import Builtin, Custom, FromNoise
 from jaxsamp.distributions.continuous import Normal
 
@@ -88,7 +88,7 @@ def sample_each(
 def noise_source(distribution: PyTree) -> Callable[..., list[Any]]:
     """`(key, batch=()) -> noise` for distributions shaped like this one: numbers, or else keys."""
 
-    def source_of(part: Any) -> Callable[[Key, Shape], Any]:
+    def source_of(part: Any) -> Callable[[Key, Shape, fork], Any]:
         if isinstance(part, FromNoise):
             noise, shape, dtype = part.noise, part.shape, part.dtype
             return lambda key, batch: noise(key, batch + shape, dtype)
@@ -99,7 +99,7 @@ def noise_source(distribution: PyTree) -> Callable[..., list[Any]]:
     sources = list(map(source_of, split(distribution)[0]))
 
     def draw(key: Key, batch: Shape = ()) -> list[Any]:
-        keys = [key] if len(sources) == 1 else jax.random.split(key, len(sources))
+        keys = [key] if len(sources) == 1 else fork(key, len(sources))
         return [source(key, batch) for source, key in zip(sources, keys, strict=True)]
 
     return draw

@@ -12,7 +12,7 @@ from jaxsamp.core.arrays import PyTree, as_count, cast_like, is_invalid, require
 from jaxsamp.core.gradients import refuse_gradient, tangent_only, void_gradient
 from jaxsamp.core.indexing import take
 from jaxsamp.core.loops import any_in_batch, firm
-from jaxsamp.core.random import Key, step_keys, unused
+from jaxsamp.core.random import Key, fork, step_keys, unused
 from jaxsamp.core.status import Status
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.distributions import Custom, tree
@@ -47,7 +47,7 @@ def draw_noise(key: Key, first: Any, num_steps: int) -> Noise:
     """The randomness of every step, which is far cheaper to draw before the loop."""
 
     def one(key: Key) -> Noise:
-        resampling_key, moving_key = jax.random.split(key)
+        resampling_key, moving_key = fork(key, 2)
         return Noise(resampling_noise(resampling_key), moving_key)
 
     return jax.vmap(one)(step_keys(key, first, num_steps))

@@ -75,7 +75,7 @@ def monte_carlo_em(
             `mcmc_update(make_kernel)` or a `path_update`. By default, slice sampling. There is a
             chain for each draw, which goes on from one step to the next.
         m_step: `(latent_samples, params) -> params`. By default, numerical.
-        num_samples: the draws for each step. By default 1000, or fewer for many latent variables.
+        num_samples: the draws for each step. By default 5000 numbers in all, in 20 to 1000 draws.
         constraints: a pytree prefix of `positive`, `interval(low, high)` and `fixed`.
         num_steps: the number of EM steps.
         optimizer: one of optax's, for the numerical M step. By default L-BFGS.
@@ -96,7 +96,7 @@ def monte_carlo_em(
     elif isinstance(e_step, Kernel) or not (callable(e_step) or isinstance(e_step, Update)):
         raise TypeError("e_step must be `params -> distribution`, an mcmc_update or a path_update.")
     if num_samples is None:
-        num_samples = min(max(10_000 // sum(x.size for x in jax.tree.leaves(latent)), 20), 1000)
+        num_samples = min(max(5000 // sum(x.size for x in jax.tree.leaves(latent)), 20), 1000)
     method = _EM(
         as_arrays(params, "params"),
         constraints,
@@ -167,14 +167,19 @@ class _EM(Method):
                     jax.random.fold_in(tune_key, step), state, step, _BURN_IN + tuning_steps
                 )
 
-            if isinstance(self.e_step, Update):
-                first = jnp.where(number == 0, 0, _BURN_IN + number)
-                state = lax.fori_loop(
-                    first, _BURN_IN + jnp.minimum(number + 1, tuning_steps), tune, state
-                )
-            return kernel.steps(jax.random.split(key, kernel.sweep_length(state)), None, state)[
-                0
-            ], None
+            def sweep(state: State) -> State:
+                return kernel.steps(jax.random.split(key, kernel.sweep_length(state)), None, state)[
+                    0
+                ]
+
+            if not isinstance(self.e_step, Update):
+                return sweep(state), None
+            first = jnp.where(number == 0, 0, _BURN_IN + number)
+            state = lax.fori_loop(
+                first, _BURN_IN + jnp.minimum(number + 1, tuning_steps), tune, state
+            )
+            is_renewed = (number < tuning_steps) & (kernel.sweep_length(state) == 1)
+            return lax.cond(is_renewed, lambda state: state, sweep, state), None
 
         return each_chain(move, jax.random.split(key, self.num_samples), states)[0]
 
@@ -217,7 +222,7 @@ class _EM(Method):
             value, slope = jax.value_and_grad(loss)(free)
             extras = {} if self.optimizer else {"value": value, "grad": slope, "value_fn": loss}
             updates, memory = optimizer.update(slope, memory, free, **extras)
-            going = jnp.abs(value - best[1]) > 1e-6
+            going = jnp.abs(value - best[1]) > 1e-6 + 1e-3 * jnp.abs(value)
             return (
                 count + 1,
                 free + updates,

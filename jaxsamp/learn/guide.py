@@ -15,7 +15,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxsamp.core.arrays import PyTree, is_finite, select
-from jaxsamp.core.random import Key, normal
+from jaxsamp.core.random import Key, fork, normal
 from jaxsamp.distributions import Custom, tree
 from jaxsamp.distributions.multivariate import apply, masked_factor, whiten
 from jaxsamp.filtering.model import StateSpaceModel
@@ -61,9 +61,7 @@ def guide(model: StateSpaceModel, q: PyTree, p: PyTree, x: PyTree, u: PyTree, y:
     shift, log_scale = (jnp.where(noisy.live, q[name], 0) for name in ("shift", "log_scale"))
 
     def sample(key: Key) -> PyTree:
-        key, others_key = (
-            jax.random.split(key) if len(noisy.normals) < len(noisy.parts) else (key, key)
-        )
+        key, others_key = fork(key, 2) if len(noisy.normals) < len(noisy.parts) else (key, key)
         noise = shift + jnp.exp(log_scale) * normal(key, mean.shape, mean.dtype)
         return noisy.state(mean + apply(root.T, noise), tree.sample(others_key, transition))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxsamp.core.arrays import PyTree, cast_like, is_invalid, require_like
 from jaxsamp.core.compiled import hold
-from jaxsamp.core.random import Key, step_keys
+from jaxsamp.core.random import Key, fork
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.distributions import tree
@@ -170,8 +170,8 @@ class Gibbs(Kernel):
             position = _put(position, block, states[-1].position)
         return _gather(position, state.status, states)
 
-    def _keys(self, key: Key, purpose: int = 0) -> Key:
-        return step_keys(key, purpose * len(self.blocks), len(self.blocks))
+    def _keys(self, key: Key, purpose: int = 0) -> list[Key]:
+        return fork(key, 2 * len(self.blocks))[purpose::2]
 
 
 def _gather(position: Position, status: Any, states: list[State]) -> State:

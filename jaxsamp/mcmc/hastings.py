@@ -18,7 +18,7 @@ from jaxsamp.core.arrays import (
 )
 from jaxsamp.core.compiled import hold
 from jaxsamp.core.constraints import FreeSpace
-from jaxsamp.core.random import Key, uniform
+from jaxsamp.core.random import Key, fork, uniform
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.distributions import tree
 from jaxsamp.mcmc.continuous import too_far
@@ -93,7 +93,7 @@ class Hastings(Kernel):
         return 10
 
     def noise(self, key: Key, state: State) -> tuple[Any, jax.Array]:
-        draw_key, test_key = jax.random.split(key)
+        draw_key, test_key = fork(key, 2)
         source = tree.noise_source(self.distribution(state.position))
         return source(draw_key), jnp.log(uniform(test_key))
 

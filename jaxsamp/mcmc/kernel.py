@@ -111,7 +111,7 @@ class Kernel(Struct):
 
         # Drawing a block's noise at once is far cheaper. An accelerator waits on each launch.
         noise = jax.vmap(self.noise, (0, None))(keys, state)
-        unroll = 1 if devices.usable()[0].platform == "cpu" else 8
+        unroll = 1 if devices.on_cpu() else 8
         return lax.scan(one, state, (jnp.arange(len(keys)), noise), unroll=unroll)
 
 

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import PyTree, as_count, select
+from jaxsamp.core.arrays import PyTree, as_count
 from jaxsamp.core.compiled import hold
 from jaxsamp.core.constraints import FreeSpace
-from jaxsamp.core.indexing import take
+from jaxsamp.core.indexing import put, take
 from jaxsamp.core.loops import any_in_batch, firm
 from jaxsamp.core.random import Key, uniform, uniform_at
 from jaxsamp.core.status import Status, first_failure
@@ -55,14 +55,18 @@ class Widths(Shared):
 
 class _Machine(NamedTuple):
     free: jax.Array
+    """The vector, with the last value tried in the coordinate that is being updated."""
+    log: jax.Array
+    """The value that each update ended with."""
+    current: jax.Array
     log_density: jax.Array
-    update: jax.Array
-    """How many coordinates have been updated, over all the steps."""
-    stage: jax.Array
     low: jax.Array
     high: jax.Array
     spare: jax.Array
     """The steps out that are left on this side."""
+    update: jax.Array
+    """How many coordinates have been updated, over all the steps."""
+    stage: jax.Array
     capped: jax.Array
     status: jax.Array
 
@@ -78,7 +82,7 @@ class Slice(Continuous):
 
     def noise(self, key: Key, state: State) -> jax.Array:
         # For each coordinate: the slice's depth, the bracket's place, and the split of the steps.
-        return uniform(key, (4, len(state.inner)), state.inner.dtype)
+        return uniform(key, (3, len(state.inner)), state.inner.dtype)
 
     def move(self, noise: jax.Array, state: State) -> tuple[State, Info]:
         state, steps = self._run(noise[None], 1, state)
@@ -101,91 +105,85 @@ class Slice(Continuous):
 
     def _run(self, noise: jax.Array, count: Any, state: State) -> tuple[State, Steps]:
         num_steps, size = len(noise), len(state.inner)
-        total = num_steps * size
-        depth, place, split, seed = jnp.moveaxis(noise, 1, 0).reshape(4, total)
-        leftward = jnp.minimum(jnp.floor(split * (self.max_steps + 1)), self.max_steps)
-        widths = jnp.tile(state.tuning.widths, num_steps)  # type: ignore[union-attr]
-        plans = jnp.stack([jnp.log(depth), place, leftward, seed, widths], -1)
+        depth, place, split = jnp.moveaxis(noise, 1, 0).reshape(3, -1)
+        plans = jnp.log(depth), place, split
 
         def going(machine: _Machine) -> jax.Array:
-            # A constant density is still sampled, so that its caps can be seen.
-            sound = (machine.status == 0) | (machine.status == Status.IMPROPER_DENSITY.value)
-            return (machine.update < count * size) & sound
+            return (machine.update < count * size) & (machine.status == 0)
 
-        def turn(carry: tuple[_Machine, jax.Array]) -> tuple[_Machine, jax.Array]:
-            machine, log = carry
-            plan = take(plans, jnp.minimum(machine.update, total - 1))
-            new, value = self._turn(state.position, machine, *plan)
-            slot = jnp.where(going(machine), machine.update, total)
-            entry = jnp.stack([value, new.capped.astype(value.dtype)])
-            log = log.at[slot].set(entry, mode="promise_in_bounds", wrap_negative_indices=False)
-            return select(going(machine), new, machine), log
+        def turn(machine: _Machine) -> _Machine:
+            plan = take(plans, jnp.minimum(machine.update, num_steps * size - 1))
+            return self._turn(state, machine, going(machine), *plan)
 
-        zero, count_zero = jnp.zeros((), state.inner.dtype), jnp.int32(0)
+        zero, none = jnp.zeros((), depth.dtype), jnp.int32(0)
+        # A constant density is still sampled, so that its caps can be seen.
+        status = jnp.where(state.status == Status.IMPROPER_DENSITY.value, 0, state.status)
         machine = _Machine(
             state.inner,
+            jnp.zeros_like(depth),
+            zero,
             state.log_density,
-            count_zero,
-            jnp.int32(_FRESH),
             zero,
             zero,
             zero,
-            count_zero,
-            state.status,
+            none,
+            none + _FRESH,
+            none,
+            status,
         )
-        carry = firm(machine), jnp.zeros((total + 1, 2), zero.dtype)
-        machine, log = lax.while_loop(lambda c: any_in_batch(going(c[0])), turn, carry)
+        machine = lax.while_loop(lambda m: any_in_batch(going(m)), turn, firm(machine))
 
-        vectors, capped = jnp.moveaxis(log[:total].reshape(num_steps, size, 2), -1, 0)
-        moved = vectors != jnp.concatenate([state.inner[None], vectors[:-1]])
+        vectors = jnp.concatenate([state.inner[None], machine.log.reshape(num_steps, size)])
+        finished, numbers = machine.update // size, jnp.arange(num_steps)
+        status = jnp.where(state.status != 0, state.status, machine.status)
         constrain = FreeSpace(self.constraints, state.position).constrain
-        statuses = jnp.where(
-            jnp.arange(num_steps) < machine.update // size, state.status, machine.status
-        )
-        new = State(
-            constrain(machine.free), machine.status, machine.log_density, state.tuning, machine.free
-        )
-        return new, Steps(
-            jax.vmap(constrain)(vectors), statuses, info(moved.mean(1), capped.sum(1))
-        )
+        free = vectors[finished]
+        # The caps of a whole block are put down to its first step.
+        infos = info((vectors[1:] != vectors[:-1]).mean(1), machine.capped * (numbers == 0))
+        statuses = jnp.where(numbers < finished, state.status, status)
+        new = State(constrain(free), status, machine.log_density, state.tuning, free)
+        return new, Steps(jax.vmap(constrain)(vectors[1:]), statuses, infos)
 
     def _turn(
         self,
-        like: PyTree,
+        state: State,
         machine: _Machine,
+        going: jax.Array,
         log_depth: jax.Array,
         place: jax.Array,
-        leftward: jax.Array,
-        seed: jax.Array,
-        width: jax.Array,
-    ) -> tuple[_Machine, jax.Array]:
-        """One evaluation, and the coordinate's value after it."""
-        chosen = jnp.arange(len(machine.free)) == machine.update % len(machine.free)
-        current = jnp.where(chosen, machine.free, 0).sum()
+        split: jax.Array,
+    ) -> _Machine:
+        """One evaluation. A chain that is not `going` changes nothing that is read again."""
+        coordinate = lax.rem(machine.update, jnp.int32(len(machine.free)))
+        width = take(state.tuning.widths, coordinate)  # type: ignore[union-attr]
+        leftward = jnp.minimum(jnp.floor(split * (self.max_steps + 1)), self.max_steps)
         fresh = machine.stage == _FRESH
+        current = jnp.where(fresh, take(machine.free, coordinate), machine.current)
         stage = jnp.where(fresh, _LEFT, machine.stage)
         low = jnp.where(fresh, current - width * place, machine.low)
         high = jnp.where(fresh, current + width * (1 - place), machine.high)
         spare = jnp.where(fresh, leftward, machine.spare)
 
         left, right, shrinking = stage == _LEFT, stage == _RIGHT, stage >= 0
-        within = low + (high - low) * uniform_at(seed, place, stage)
+        give_up = stage >= _MAX_SHRINKS
+        within = jnp.where(give_up, current, low + (high - low) * uniform_at(split, place, stage))
         trial = jnp.where(left, low, jnp.where(right, high, within))
-        free = jnp.where(chosen, trial, machine.free)
-        point = self.evaluate(like, free)
+        free = put(machine.free, coordinate, trial)
+        point = self.evaluate(state.position, free)
         inside = point.log_density - machine.log_density > log_depth
 
-        widen, accept = ~shrinking & inside & (spare > 0), shrinking & inside
-        give_up = ~inside & (stage == _MAX_SHRINKS - 1)
-        done = (accept | give_up) & (point.status == 0)
+        widen = ~shrinking & inside & (spare > 0)
+        done = going & ((shrinking & inside) | give_up) & (point.status == 0)
         return _Machine(
-            free=jnp.where(accept, free, machine.free),
-            log_density=jnp.where(accept, point.log_density, machine.log_density),
-            update=machine.update + done,
-            stage=jnp.where(done, _FRESH, stage + ~widen),
+            free=free,
+            log=put(machine.log, machine.update, trial),
+            current=current,
+            log_density=jnp.where(done, point.log_density, machine.log_density),
             low=jnp.where(shrinking & (trial < current), trial, low - width * (widen & left)),
             high=jnp.where(shrinking & (trial >= current), trial, high + width * (widen & right)),
             spare=jnp.where(widen, spare - 1, self.max_steps - leftward),
-            capped=machine.capped * ~fresh + (give_up | (~shrinking & inside & ~widen)),
-            status=jnp.where(machine.status != 0, machine.status, point.status),
-        ), jnp.where(accept, trial, current)
+            update=machine.update + done,
+            stage=jnp.where(done | ~going, _FRESH, stage + ~widen),
+            capped=machine.capped + (going & (give_up | (~shrinking & inside & ~widen))),
+            status=jnp.where(going, point.status, machine.status),
+        )

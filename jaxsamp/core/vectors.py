@@ -1,0 +1,41 @@
+"""Running array code on long flat vectors, which is all that XLA vectorises well on a CPU."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsamp.core import devices
+from jaxsamp.core.arrays import PyTree
+
+_PIECE = 8192
+
+
+def flattened(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Apply an elementwise function of vectors to arrays that broadcast. It has no derivative.
+
+    Under `vmap` the function still sees flat vectors: those of the whole batch.
+    """
+
+    @jax.custom_batching.custom_vmap
+    def whole(*arrays: jax.Array) -> PyTree:
+        results = fn(*(array.ravel() for array in arrays))
+        return jax.tree.map(lambda x: x.reshape(arrays[0].shape), results)
+
+    @whole.def_vmap
+    def rule(size: int, batched: list[bool], *arrays: jax.Array) -> tuple[PyTree, PyTree]:
+        results = whole(*jnp.broadcast_arrays(*arrays))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return lambda *arrays: whole(*jnp.broadcast_arrays(*lax.stop_gradient(arrays)))
+
+
+def in_cache(fn: Callable[..., jax.Array], *vectors: jax.Array) -> jax.Array:
+    """An elementwise `fn(*vectors)` that makes many passes, in pieces that fit a CPU's cache."""
+    size = len(vectors[0])
+    count = size // _PIECE
+    if count < 2 or not devices.on_cpu():
+        return fn(*vectors)
+    pieces = [jnp.pad(x, (0, -size % count), "edge").reshape(count, -1) for x in vectors]
+    return lax.map(lambda piece: fn(*piece), pieces).reshape(-1)[:size]
