@@ -9,7 +9,7 @@ from jax import lax
 from jaxsamp.core import devices
 from jaxsamp.core.arrays import PyTree
 
-_PIECE = 8192
+_PIECE = 2**15
 
 
 def flattened(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
