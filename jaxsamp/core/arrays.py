@@ -23,7 +23,7 @@ def as_array(value: Any, name: str = "the value") -> Any:
         return jnp.asarray(value)
     try:
         if np.ma.isMaskedArray(value) and value.mask.any():
-            value = value.astype(float).filled(np.nan)
+            value = np.ma.filled(value.astype(float), np.nan)
         elif hasattr(value, "isna") and np.asarray(value.isna()).any():
             value = value.astype("Float64").to_numpy(dtype=float, na_value=np.nan)
         array = np.asarray(value)

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from jaxsamp.core import devices, memory
 from jaxsamp.core.arrays import PyTree, as_count, as_rows, leading_size
-from jaxsamp.core.programs import Program, is_tracing, outermost_jit
+from jaxsamp.core.programs import Program, executable, is_tracing, outermost_jit
 
 # On a CPU, arrays of this many elements stay in cache and still hide the cost of each operation.
 _CPU_ELEMENTS = 16_384
@@ -49,7 +49,10 @@ def map_runs(
     one_run = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), args)
     program = Program(fn, *one_run)
     memory.require_room(num_runs * memory.size_of(program.output))
-    limit = _fitting(program) if chunk_size is None else as_count(chunk_size, "chunk_size")
+    if chunk_size is not None:
+        limit = as_count(chunk_size, "chunk_size")
+    else:  # a program that holds tracers must not outlive them in a cache
+        limit = (_fitting.__wrapped__ if is_tracing() else _fitting)(program, devices.on_cpu())
     if is_tracing() or num_runs == 0:
         if num_runs <= limit:
             return jax.vmap(functools.partial(program, program.captured))(*args)
@@ -60,11 +63,12 @@ def map_runs(
     rounds = math.ceil(num_runs / (limit * threads * num_devices))
     size = math.ceil(num_runs / (rounds * threads * num_devices))
     starts = range(0, num_runs, size * num_devices)
-    inputs = devices.everywhere(jax.device_put((program.captured, args)))
     # Traced again as a batch, so that the rules of `vmap` are part of what is compared.
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), one_run)
     chunk = Program(jax.vmap(program, (None, 0)), program.captured, batch)
-    inputs = (devices.everywhere(jax.device_put(chunk.captured)), *inputs)
+    if size == num_runs and num_devices == 1 and not progress:
+        return executable(chunk)(chunk.captured, program.captured, args)
+    inputs = devices.everywhere(jax.device_put((chunk.captured, program.captured, args)))
     run = _chunk_runner(chunk, size, devices.mesh()).lower(0, *inputs).compile()
 
     results = None
@@ -75,7 +79,8 @@ def map_runs(
     return results
 
 
-def _fitting(program: Program) -> int:
+@functools.lru_cache(maxsize=32)
+def _fitting(program: Program, on_cpu: bool) -> int:
     """How many runs to take at once, from the arrays that one run works on."""
     made = [
         (depth > 0, equation.primitive.name, var.aval)
@@ -85,7 +90,7 @@ def _fitting(program: Program) -> int:
     ]
     # A run holds several arrays as large as its largest at any one time.
     footprint = 16 * max((memory.size_of(aval) for *_, aval in made), default=1)
-    if not devices.on_cpu():
+    if not on_cpu:
         return max(1, memory.capacity() // (2 * footprint + 1))
     sums = [(looped, aval.size) for looped, name, aval in made if name in ("add", "sub", "mul")]
     typical = max(sums, default=(False, 1))[1]

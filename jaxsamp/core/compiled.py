@@ -52,7 +52,7 @@ class _Owner:
         return _name_of(self.fn)
 
 
-_LIBRARY = _Owner(print)  # holds the code of calls that involve no function of the user's
+_LIBRARY = _Owner(lambda: None)  # holds the code of calls that involve no function of the user's
 
 
 def _name_of(fn: Any) -> str:
@@ -108,20 +108,25 @@ _watch = functools.lru_cache(maxsize=64)(_Watch)
 
 
 def _captured(fn: Any, seen: set[Any]) -> list[Any]:
-    """The variables that a function reads, itself or through the functions of its module."""
-    fn = getattr(fn, "__func__", fn)
-    if not isinstance(fn, FunctionType) or fn in seen:
+    """The variables, attributes and dict entries that a function names, or that its helpers do."""
+    code = getattr(fn, "__func__", fn)
+    if not isinstance(code, FunctionType) or code in seen:
         return []
-    seen.add(fn)
-    values = [*inspect.getclosurevars(fn).nonlocals.values()]
-    values += [fn.__globals__[name] for name in _names(fn.__code__) if name in fn.__globals__]
-    helpers = [value for value in values if getattr(value, "__module__", None) == fn.__module__]
+    seen.add(code)
+    names = _names(code.__code__)
+    values = [getattr(fn, "__self__", None), *inspect.getclosurevars(code).nonlocals.values()]
+    values += [code.__globals__[name] for name in names if name in code.__globals__]
+    tables = [
+        value if isinstance(value, dict) else getattr(value, "__dict__", {}) for value in values
+    ]
+    values += [table[name] for table in tables for name in names if name in table]
+    helpers = [value for value in values if getattr(value, "__module__", None) == code.__module__]
     return values + [value for helper in helpers for value in _captured(helper, seen)]
 
 
 def _names(code: Any) -> list[str]:
     inner = [name for part in code.co_consts if inspect.iscode(part) for name in _names(part)]
-    return [*code.co_names, *inner]
+    return [*code.co_names, *(part for part in code.co_consts if isinstance(part, str)), *inner]
 
 
 def compiled(fn: F) -> F:

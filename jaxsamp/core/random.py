@@ -6,8 +6,9 @@ function. Keeping both words and pairing them by Box and Muller's method takes u
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +17,7 @@ from jax.extend.random import threefry2x32_p
 
 from jaxsamp.core.vectors import flattened
 
-Key = jax.Array
+Key: TypeAlias = chex.PRNGKey
 Shape = tuple[int, ...]
 
 # Fewer draws than this fill no vector, unless they are pooled with those of their batch.
@@ -118,7 +119,9 @@ def _fill(key: Key, shape: Shape, dtype: Any, transform: Callable[..., Any]) -> 
     index = lax.iota(jnp.uint32, (size + 1) // 2)
     halves = (flattened(pairs) if size < _SHORT else pairs)(*key_words(key), index)
     # Joined as rows, the halves are not fused into a gather that follows, which would be scalar.
-    return (halves[0] if size == 1 else jnp.hstack([x[None] for x in halves])[0, :size]).reshape(shape)
+    return (halves[0] if size == 1 else jnp.hstack([x[None] for x in halves])[0, :size]).reshape(
+        shape
+    )
 
 
 def uniform_at(seed: jax.Array, offset: jax.Array, count: jax.Array) -> jax.Array:

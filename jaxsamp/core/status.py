@@ -69,7 +69,8 @@ MESSAGES = {
         "Check that it is a log density, and that every variable has a prior or a bound"
     ),
     Status.STUCK: (
-        "the chain is stuck: it never moved. Use a smaller step, a longer warm-up or another start"
+        "the chain is stuck: it, or one of its blocks, never moved. "
+        "Use a smaller step, a longer warm-up or another start"
     ),
     Status.DIVERGED: (
         "the fit diverged: its objective, gradient or parameters are not finite. "

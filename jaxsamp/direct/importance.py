@@ -63,4 +63,4 @@ def _importance_sample(
         # Draws that move across an edge of the target would give a derivative that misses it.
         return x, void_gradient(ratio, ratio == -jnp.inf, x)
 
-    return WeightedSample(*tree.sample_each(key, lambda _: proposal, None, num_samples, weigh))
+    return WeightedSample._of(*tree.sample_each(key, lambda _: proposal, None, num_samples, weigh))

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp.core.arrays import PyTree, as_array, as_arrays, is_float, shapes
-from jaxsamp.core.gradients import tangent_only, without_gradient
+from jaxsamp.core.gradients import refuse_gradient, tangent_only, without_gradient
+from jaxsamp.core.programs import Program
 from jaxsamp.core.random import Key, Shape, fork
 from jaxsamp.distributions.base import Builtin, Custom, FromNoise
 from jaxsamp.distributions.continuous import Normal
@@ -18,6 +19,10 @@ _NO_GRADIENT = (
     "Cannot differentiate through a simulator that has no density. Give its Custom a log_prob, "
     "or set has_rsample=True if its draws are smooth in the parameters. To fit the model as it "
     "is, use iterated_filtering, which needs no gradient."
+)
+_NO_PATHWISE = (
+    "Cannot differentiate a simulation through a draw that has no `has_rsample`, such as a count. "
+    "Stop the gradient of its parameters, or differentiate a filter, which adds score terms."
 )
 
 
@@ -62,6 +67,14 @@ def sample(key: Key, distribution: PyTree) -> PyTree:
     return from_noise(distribution, noise_source(distribution)(key))
 
 
+def sample_unweighted(key: Key, distribution: PyTree) -> PyTree:
+    """`sample` where there is no weight to carry a score term, so that needing one raises."""
+    drawn = sample(key, distribution)
+    rough = [part for part in split(distribution)[0] if not _is_pathwise(part)]
+    captured = Program(lambda: [part.sample(jax.random.key(0)) for part in rough]).captured
+    return refuse_gradient(drawn, captured, _NO_PATHWISE)
+
+
 def sample_each(
     key: Key,
     make: Callable[[PyTree], PyTree],
@@ -88,7 +101,7 @@ def sample_each(
 def noise_source(distribution: PyTree) -> Callable[..., list[Any]]:
     """`(key, batch=()) -> noise` for distributions shaped like this one: numbers, or else keys."""
 
-    def source_of(part: Any) -> Callable[[Key, Shape, fork], Any]:
+    def source_of(part: Any) -> Callable[[Key, Shape], Any]:
         if isinstance(part, FromNoise):
             noise, shape, dtype = part.noise, part.shape, part.dtype
             return lambda key, batch: noise(key, batch + shape, dtype)

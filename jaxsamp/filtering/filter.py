@@ -69,7 +69,7 @@ def particle_filter(
         _check_start(start, settings.num_particles)
     if num_rows is not None:
         num_rows = _as_num_rows(num_rows, leading_size(observations, "observations"))
-    run = functools.partial(run_filter, key, settings, params)
+    run: Callable[..., FilterResult] = functools.partial(run_filter, key, settings, params)
     length = leading_size(observations, "observations")
     if is_tracing() or length * settings.num_particles <= 4 * _PIECE:
         return run(observations, inputs, record, start, num_rows)

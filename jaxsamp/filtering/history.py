@@ -1,6 +1,5 @@
 """A filter that keeps every particle, for drawing whole paths afterwards."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ from jax import lax
 from jaxsamp.core.arrays import PyTree, cast_like, leading_size
 from jaxsamp.core.indexing import take
 from jaxsamp.core.random import Key
-from jaxsamp.core.status import first_failed
+from jaxsamp.core.status import Status, first_failed
 from jaxsamp.distributions import tree
 from jaxsamp.filtering.model import StateSpaceModel
 from jaxsamp.filtering.observations import Row
@@ -73,9 +72,12 @@ def _pinned_step(
     chosen = ancestors("systematic", noise.resampling, backward, 1)[0]
     indices = indices.at[0].set(jnp.where(settings.is_due(cloud), chosen, 0))
     # A reference that is impossible, as a first guess may be, drops out.
-    log_weights = log_weights.at[0].add(jnp.where(arrivals[indices[0]] > -math.inf, 0, -jnp.inf))
+    log_weights = log_weights.at[0].add(jnp.where(arrivals[indices[0]] > -jnp.inf, 0, -jnp.inf))
     parents = take(cloud.particles, indices)
-    return settings.move(params, parents, log_weights, row, noise.moving, pinned), indices
+    broken = backward.status == Status.INVALID_DENSITY.value
+    return settings.move(params, parents, log_weights, row, noise.moving, pinned).failing(
+        broken, Status.INVALID_DENSITY
+    ), indices
 
 
 def transition_log_prob(model: StateSpaceModel, params: PyTree, inputs: PyTree) -> Any:

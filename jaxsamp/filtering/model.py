@@ -125,11 +125,16 @@ def _simulate(
 ) -> Simulation:
     def step(state: PyTree, row: tuple[Key, PyTree]) -> tuple[PyTree, PyTree]:
         move_key, observe_key = jax.random.split(row[0])
-        state = cast_like(tree.sample(move_key, model.transition(params, state, row[1])), state)
-        return state, (state, tree.sample(observe_key, model.observation(params, state, row[1])))
+        state = cast_like(
+            tree.sample_unweighted(move_key, model.transition(params, state, row[1])), state
+        )
+        return state, (
+            state,
+            tree.sample_unweighted(observe_key, model.observation(params, state, row[1])),
+        )
 
     initial_key, key = jax.random.split(key)
-    initial = tree.sample(initial_key, model.initial(params))
+    initial = tree.sample_unweighted(initial_key, model.initial(params))
     initial = as_state(model, params, initial, jax.tree.map(lambda u: u[0], inputs))
     states, observations = lax.scan(step, initial, (step_keys(key, 0, num_steps), inputs))[1]
     status = first_failure({Status.INVALID_DRAW: is_invalid((initial, states, observations))})

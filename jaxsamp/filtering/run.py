@@ -113,7 +113,9 @@ def _filter(
         weights = new.weights
         # A row that is missing has a likelihood of exactly 1, whatever the rounding.
         gain = jnp.where(row.is_empty, tangent_only(weights.log_total), weights.log_total)
-        kept = None if record is None else record(WeightedSample(new.particles, new.log_weights))
+        kept = (
+            None if record is None else record(WeightedSample._of(new.particles, new.log_weights))
+        )
         estimates = gain, *weighted_moments(weights, new.particles), weights.ess, kept
         return new if num_rows is None else select(is_active, new, cloud), (
             weights.status,
@@ -129,7 +131,7 @@ def _filter(
     usable = active & (ok | (numbers < failed_step))
     gains = estimates[0].at[0].add(initial_score)
     gains, mean, variance, ess, recorded = only_where(usable, (gains, *estimates[1:]))
-    particles = WeightedSample(
+    particles = WeightedSample._of(
         only_where(ok, cloud.particles),
         jnp.where(ok, cloud.log_weights, failure_mark(status)).astype(cloud.log_weights.dtype),
     )

@@ -18,7 +18,7 @@ from jaxsamp.core.compiled import compiled
 from jaxsamp.core.gradients import without_gradient
 from jaxsamp.core.indexing import take
 from jaxsamp.core.memory import require_room, size_of
-from jaxsamp.core.random import Key, as_key, step_keys, uniform
+from jaxsamp.core.random import Key, as_key, fork, step_keys, uniform, unused
 from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.filtering.history import History, Path, run_history, transition_log_prob
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
@@ -123,30 +123,27 @@ def draw_paths(
     deal = jnp.asarray(np.arange(num_paths) * stride % num_paths, jnp.int32)
 
     def noise(key: Key) -> Any:
-        pool_key, shift_key, test_key = jax.random.split(key, 3)
-        shifts = jax.random.randint(shift_key, (num_moves,), 0, num_paths, jnp.int32)
-        return resampling_noise(pool_key), shifts, test_key
+        pool_key, shift_key, test_key = fork(key, 3)
+        shift = jax.random.randint(shift_key, (), 0, num_paths, jnp.int32)
+        return resampling_noise(pool_key), shift, test_key
 
     def step(later: Any, given: Any) -> tuple[Any, PyTree]:
         indices, states, broken = later
-        particles, weights, parents, row_inputs, (pool_noise, shifts, test_key) = given
+        particles, weights, parents, row_inputs, moves = given
         log_prob = jax.vmap(transition_log_prob(model, params, row_inputs))
         indices = take(parents, indices)
-        if num_moves:
+        current = log_prob(take(particles, indices), states)
+        for pool_noise, shift, test_key in unused(moves):
             pool = ancestors("systematic", pool_noise, weights, num_paths)
-            current = log_prob(take(particles, indices), states)
-            broken |= jnp.isnan(current).any()
-            thresholds = jnp.log(uniform(test_key, (num_moves, num_paths), current.dtype))
-            for shift, threshold in zip(shifts, thresholds, strict=True):
-                other = take(pool, jnp.where(deal < shift, deal + num_paths, deal) - shift)
-                value = log_prob(take(particles, other), states)
-                indices, current = select(
-                    threshold < value - current, (other, value), (indices, current)
-                )
+            other = take(pool, jnp.where(deal < shift, deal + num_paths, deal) - shift)
+            value = log_prob(take(particles, other), states)
+            broken |= (jnp.isnan(value) | jnp.isnan(current)).any()
+            accept = jnp.log(uniform(test_key, (num_paths,), value.dtype)) < value - current
+            indices, current = select(accept, (other, value), (indices, current))
         return (indices, take(particles, indices), broken), states
 
-    keys = step_keys(key, 0, len(history.ancestors))
-    given = history.particles, history.weights, history.ancestors, inputs, jax.vmap(noise)(keys)
+    moves = [jax.vmap(noise)(step_keys(k, 0, len(history.ancestors))) for k in fork(key, num_moves)]
+    given = history.particles, history.weights, history.ancestors, inputs, moves
     start = indices, take(history.last.particles, indices), jnp.zeros((), bool)
     (_, initial, broken), states = lax.scan(step, start, given, reverse=True)
     return (initial, states), broken

@@ -8,7 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import PyTree, as_count, cast_like, is_invalid, require_like, select
+from jaxsamp.core.arrays import (
+    PyTree,
+    as_count,
+    cast_like,
+    is_float,
+    is_invalid,
+    require_like,
+    select,
+)
 from jaxsamp.core.gradients import refuse_gradient, tangent_only, void_gradient
 from jaxsamp.core.indexing import take
 from jaxsamp.core.loops import any_in_batch, firm
@@ -34,6 +42,11 @@ class Cloud(NamedTuple):
     particles: PyTree
     log_weights: jax.Array
     weights: Weights
+
+    def failing(self, holds: jax.Array, cause: Status) -> "Cloud":
+        """The particles with this status, if the cause holds."""
+        status = jnp.where(holds, cause.value, self.weights.status)
+        return self._replace(weights=self.weights._replace(status=status))
 
 
 class Noise(NamedTuple):
@@ -161,7 +174,9 @@ class Filter(Struct):
         def weigh(state: PyTree, prior: jax.Array) -> tuple[jax.Array, jax.Array]:
             distribution = self.model.observation(params, state, row.inputs)
             fit, lossy = observation_log_prob(distribution, row)
-            fit = _guard_jumps(fit, distribution, state, "an observation")
+            fit = _guard_jumps(fit, distribution, "an observation")
+            if any(isinstance(part, Custom) for part in tree.split(distribution)[0]):
+                fit = _void_at_edges(fit, state, params)
             if self.least_log_fit is not None:
                 fit = jnp.maximum(fit, self.least_log_fit)
             flagged = flag_invalid(prior + fit, {Status.INVALID_DRAW: is_invalid(state)})
@@ -169,9 +184,7 @@ class Filter(Struct):
 
         priors = jnp.where(log_weights == -jnp.inf, log_weights, log_weights + gains)
         log_weights, lossy = jax.vmap(weigh, out_axes=(0, None))(states, priors)
-        cloud = as_cloud(states, log_weights)
-        status = jnp.where(lossy, Status.PARTLY_MISSING.value, cloud.weights.status)
-        return cloud._replace(weights=cloud.weights._replace(status=status))
+        return as_cloud(states, log_weights).failing(lossy, Status.PARTLY_MISSING)
 
 
 def as_filter(
@@ -199,18 +212,20 @@ def _correction(transition: PyTree, proposal: PyTree, state: PyTree) -> jax.Arra
             raise TypeError(f"A guided filter needs the density of the {name}, which has none.")
     prior = tree.log_prob(transition, state, "A draw from the proposal")
     noisy = [part for part in tree.split(transition)[0] if tree.is_distribution(part)]
-    prior = (
-        _guard_jumps(prior, noisy, state, "a transition that has a proposal") if noisy else prior
-    )
-    prior = void_gradient(prior, prior == -jnp.inf, state)
+    prior = _guard_jumps(prior, noisy, "a transition that has a proposal") if noisy else prior
+    prior = _void_at_edges(prior, state, None)
     return jnp.where(prior == -jnp.inf, prior, prior - tree.log_prob(proposal, state))
 
 
-def _guard_jumps(log_prob: jax.Array, distribution: PyTree, state: PyTree, name: str) -> jax.Array:
-    """Keep a density that jumps from giving a derivative that misses the jump."""
-    parts = tree.split(distribution)[0]
-    log_prob = refuse_gradient(log_prob, list(map(tree.bounds, parts)), _MOVING_BOUNDS.format(name))
-    if any(isinstance(part, Custom) for part in parts):
-        # Its bounds are unknown, but a continuous state that is ruled out has crossed one.
-        return void_gradient(log_prob, log_prob == -jnp.inf, state)
-    return log_prob
+def _guard_jumps(log_prob: jax.Array, distribution: PyTree, name: str) -> jax.Array:
+    """Refuse a derivative that would miss the movement of a density's declared bounds."""
+    bounds = list(map(tree.bounds, tree.split(distribution)[0]))
+    return refuse_gradient(log_prob, bounds, _MOVING_BOUNDS.format(name))
+
+
+def _void_at_edges(log_prob: jax.Array, state: PyTree, params: PyTree) -> jax.Array:
+    """Make the derivative NaN if a continuous state is ruled out, and so has crossed a bound."""
+    if not any(map(is_float, jax.tree.leaves(state))):
+        return log_prob
+    moving = [x for x in jax.tree.leaves((state, params)) if isinstance(x, jax.core.Tracer)]
+    return void_gradient(log_prob, log_prob == -jnp.inf, moving)

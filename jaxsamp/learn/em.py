@@ -1,7 +1,7 @@
 """Monte Carlo EM (Wei and Tanner, 1990) and stochastic EM, which is that with one draw a step."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -126,6 +126,18 @@ def stochastic_em(
     )
 
 
+class _Search(NamedTuple):
+    """The state of a numerical M step."""
+
+    turn: Any
+    going: Any
+    free: jax.Array
+    memory: PyTree
+    best: jax.Array
+    least: jax.Array
+    first_slope: jax.Array
+
+
 class _EM(Method):
     """The carry is a batch of chains over the latent variables."""
 
@@ -187,8 +199,9 @@ class _EM(Method):
         space, moved = self.space, self._draw(key, number, params, states)
         values = self._log_joints(params, moved.position)
         if self.m_step is None:
-            new = self._maximize(params, moved.position, values)
+            new, slope = self._maximize(params, moved.position, values)
         else:
+            slope = jnp.ones(())
             new = as_arrays(self.m_step(moved.position, params))
             require_like(new, params, "The result of m_step")
             new = space.unravel(space.ravel(new), params)
@@ -197,46 +210,43 @@ class _EM(Method):
         causes = {
             Status.COLLAPSED: (self._log_joints(new, moved.position) == jnp.inf).any() | on_bound,
             Status.INVALID_DENSITY: jnp.isnan(values).any(),
-            Status.DIVERGED: ~is_finite(values),
+            Status.DIVERGED: ~is_finite((values, slope)),
         }
         status = first_failure(causes, first_failed(moved.status)[0])
-        return Step(
-            new, moved, values.mean(), status, settling.movement(states.position, moved.position)
-        )
+        notes = settling.movement(states.position, moved.position), slope
+        return Step(new, moved, values.mean(), status, notes)
 
-    def _maximize(self, params: PyTree, draws: PyTree, values: jax.Array) -> PyTree:
-        """Raise the mean log joint density, until it stops rising."""
+    def _maximize(
+        self, params: PyTree, draws: PyTree, values: jax.Array
+    ) -> tuple[PyTree, jax.Array]:
+        """Raise the mean log joint density until it stops rising. Also gives its first slope."""
         space = self.space
 
         def loss(free: jax.Array) -> jax.Array:
             # Differences keep the digits that a large density would lose.
             return (values - self._log_joints(space.constrain(free * space.units()), draws)).mean()
 
-        search = optax.scale_by_backtracking_linesearch(
-            30, decrease_factor=0.3, increase_factor=100
-        )
-        optimizer = self.optimizer or optax.lbfgs(memory_size=5, linesearch=search)
+        line = optax.scale_by_backtracking_linesearch(30, decrease_factor=0.3, increase_factor=100)
+        optimizer = self.optimizer or optax.lbfgs(memory_size=5, linesearch=line)
 
-        def step(state: Any) -> Any:
-            count, free, memory, _, _, best = state
-            value, slope = jax.value_and_grad(loss)(free)
+        def step(search: _Search) -> _Search:
+            value, slope = jax.value_and_grad(loss)(search.free)
             extras = {} if self.optimizer else {"value": value, "grad": slope, "value_fn": loss}
-            updates, memory = optimizer.update(slope, memory, free, **extras)
-            going = jnp.abs(value - best[1]) > 1e-6 + 1e-3 * jnp.abs(value)
-            return (
-                count + 1,
-                free + updates,
-                memory,
-                going | (count < 2),
-                value,
-                select(value <= best[1], (free, value), best),
+            updates, memory = optimizer.update(slope, search.memory, search.free, **extras)
+            best, least = select(
+                value <= search.least, (search.free, value), (search.best, search.least)
+            )
+            gains = jnp.abs(value - search.least) > 1e-6 + 1e-3 * jnp.abs(value)
+            going = (gains | (search.turn < 2)) & (search.turn < _MAX_M_STEPS)
+            first_slope = jnp.where(search.turn == 0, slope, search.first_slope)
+            return _Search(
+                search.turn + 1, going, search.free + updates, memory, best, least, first_slope
             )
 
-        start = space.release(params) / space.units()
-        zero = jnp.zeros((), values.dtype)
-        state = 0, start, optimizer.init(start), True, zero, (start, zero + jnp.inf)
-        best = lax.while_loop(lambda s: s[3] & (s[0] < _MAX_M_STEPS), step, state)[-1][0]
-        return space.constrain(best * space.units())
+        free, worst = space.release(params) / space.units(), jnp.full((), jnp.inf, values.dtype)
+        search = _Search(0, True, free, optimizer.init(free), free, worst, free)
+        search = lax.while_loop(lambda search: search.going, step, search)
+        return space.constrain(search.best * space.units()), search.first_slope
 
     def finish(self, key: Key, end: Progress, trace: Trace, notes: PyTree) -> EMFit:
         space, draws = self.space, end.carry.position
@@ -245,8 +255,12 @@ class _EM(Method):
         nudged = space.unravel(exact * (1 - 8 * jnp.finfo(exact.dtype).eps), end.params)
         value, near = (self._log_joints(at, draws).mean() for at in (end.params, nudged))
         sharp = ~(jnp.abs(value - near) < 1 + 1e-5 * jnp.abs(value))
-        collapsed = sharp | settling.has_collapsed(notes, draws)
-        end = end._replace(status=first_failure({Status.COLLAPSED: collapsed}, end.status))
+        movements, slopes = notes
+        causes = {
+            Status.COLLAPSED: sharp | settling.has_collapsed(movements, draws),
+            Status.ZERO_GRADIENT: (slopes == 0).all(0).any(),
+        }
+        end = end._replace(status=first_failure(causes, end.status))
 
         rows = self.tail(end, trace, _SETTLED)
         status = first_failure({Status.NOT_SETTLED: settling.is_drifting(rows)}, end.status)

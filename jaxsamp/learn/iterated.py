@@ -24,8 +24,9 @@ from jaxsamp.weights.resampling import Resampler
 from jaxsamp.weights.sample import WeightedSample
 
 # Over one pass of the series, the first walk spreads this far. The last is this share of it.
-_SPREAD, _COOLING = 0.3, 0.1
+_SPREAD, _COOLING = 0.6, 0.04
 _AVERAGED = 0.1
+_MAX_SCATTER = 5.0
 # From a poor start an observation may be impossible for every particle. The swarm goes on.
 _IMPOSSIBLE = -1e9
 
@@ -54,7 +55,7 @@ def iterated_filtering(
         constraints: a pytree prefix of `positive`, `interval(low, high)` and `fixed`.
         num_steps: the number of passes over the series.
         step_size: the walk's sd for each row of the first pass, on the unconstrained scale, as a
-            number or a pytree prefix. It cools to a tenth. By default 0.3 / sqrt(rows), times
+            number or a pytree prefix. It cools 25-fold. By default 0.6 / sqrt(rows), times
             the size of a start that is unconstrained and above 1.
         progress: show a bar.
 
@@ -109,7 +110,9 @@ class _Iterated(Method):
         states = tree.sample_each(
             initial_key, lambda free: model.initial(at(free)), swarm, size, first_state
         )
-        start = FilterState(WeightedSample((swarm, states)), jnp.int32(0), jnp.int32(0))
+        start = FilterState(
+            WeightedSample._of((swarm, states), jnp.zeros(size)), jnp.int32(0), jnp.int32(0)
+        )
         settings = self.settings._replace(
             model=model._replace(
                 transition=perturbed(model.transition),
@@ -125,6 +128,11 @@ class _Iterated(Method):
         return Step(at(final.mean[0]), swarm, value, result.status)
 
     def finish(self, key: Key, end: Progress, trace: Trace, notes: Any) -> Fit:
-        impossible = (trace.objective[-1 - self.num_steps // 10 :] == -jnp.inf).all()
-        end = end._replace(status=first_failure({Status.ZERO_WEIGHTS: impossible}, end.status))
-        return Fit(self.average(end, trace, _AVERAGED), trace, end.status, end.failed_step)
+        last = trace.objective[-1 - int(_AVERAGED * self.num_steps) :]
+        end = end._replace(
+            status=first_failure({Status.ZERO_WEIGHTS: (last == -jnp.inf).all()}, end.status)
+        )
+        # A swarm that is still climbing, or is caught where the filter degenerates, is erratic.
+        erratic = ~(last.std(where=last > -jnp.inf) < _MAX_SCATTER)
+        status = first_failure({Status.NOT_SETTLED: erratic}, end.status)
+        return Fit(self.average(end, trace, _AVERAGED), trace, status, end.failed_step)

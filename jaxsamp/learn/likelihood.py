@@ -9,15 +9,17 @@ from jax import lax
 
 from jaxsamp.core.arrays import PyTree, leading_size, only_where
 from jaxsamp.core.random import Key
-from jaxsamp.core.status import Status, first_failure
+from jaxsamp.core.status import Status, first_failed, first_failure
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.run import FilterResult, run_filter
 from jaxsamp.filtering.step import Filter, as_filter
 from jaxsamp.learn.loop import Ascent, Fit, Gradient, Progress, Trace, as_optimizer, run
+from jaxsamp.weights.logspace import normalize
 from jaxsamp.weights.resampling import Resampler
 
 _AVERAGED = 0.3
 _SCORE_FILTERS = 32
+_FEWEST_ROWS = 4
 
 
 class LikelihoodFit(Fit):
@@ -26,7 +28,7 @@ class LikelihoodFit(Fit):
     standard_errors: PyTree
     """From the outer products of each row's score, on the parameters' own scale; 0 if fixed."""
     log_likelihood: jax.Array
-    """The mean of several filters' estimates at `params`."""
+    """The log of the mean of several filters' likelihoods at `params`."""
 
     _shown = ("params", "standard_errors", "log_likelihood")
 
@@ -98,16 +100,21 @@ class _Likelihood(Ascent):
         def scores_of(key: Key) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
             def steps(vector: jax.Array) -> tuple[jax.Array, Any]:
                 result = self._filter(key, space.unravel(vector, space.position))
-                return result.log_likelihood_steps, (result.log_likelihood, result.status == 0)
+                return result.log_likelihood_steps, (result.log_likelihood, result.status)
 
             return jax.jacfwd(steps, has_aux=True)(space.ravel(params))
 
-        scores, (values, ok) = lax.map(scores_of, jax.random.split(key, _SCORE_FILTERS))
+        scores, (values, codes) = lax.map(scores_of, jax.random.split(key, _SCORE_FILTERS))
+        ok = codes == 0
         errors, gain = _from_scores(jnp.where(ok[:, None, None], scores, 0), ok.sum())
-        status = first_failure({Status.NOT_SETTLED: gain > 2 + len(errors) / 2}, end.status)
+        lost = jnp.where(2 * ok.sum() < _SCORE_FILTERS, first_failed(codes)[0], 0)
+        unsettled = {Status.NOT_SETTLED: ~(gain <= 2 + len(errors) / 2)}
+        status = first_failure(unsettled, jnp.where(end.status != 0, end.status, lost))
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), space.position)
-        errors = space.unravel(only_where(end.status == 0, errors), zeros)
-        value = jnp.where(end.status == 0, values.mean(where=ok), -jnp.inf)
+        found = (end.status == 0) & (lost == 0)
+        errors = space.unravel(only_where(found, errors), zeros)
+        params = space.unravel(only_where(found, space.ravel(params)), params)
+        value = jnp.where(found, normalize(values).log_mean, -jnp.inf)
         return LikelihoodFit(params, trace, status, end.failed_step, errors, value)
 
 
@@ -126,4 +133,6 @@ def _from_scores(scores: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Ar
             jnp.linalg.eigvalsh(information - raw / 10)[0] > 0, information, raw
         )
         gain = mean.sum(0) @ jnp.linalg.pinv(raw, hermitian=True) @ mean.sum(0) / 2
-    return jnp.sqrt(jnp.diag(jnp.linalg.inv(information))) / units, gain
+    # Where only a few rows have a score, their squares say little about the information.
+    enough = jnp.diag(raw) ** 2 >= _FEWEST_ROWS * (mean**4).sum(0)
+    return only_where(enough, jnp.sqrt(jnp.diag(jnp.linalg.inv(information))) / units), gain

@@ -18,9 +18,20 @@ from jaxsamp.filtering.smoothing import draw_paths
 from jaxsamp.filtering.step import Filter, as_filter
 from jaxsamp.mcmc.continuous import as_lengths
 from jaxsamp.mcmc.gibbs import Block, Position, Update
-from jaxsamp.mcmc.kernel import Info, Kernel, LogDensity, State, has_moved, info, is_broken
+from jaxsamp.mcmc.kernel import (
+    Info,
+    Kernel,
+    LogDensity,
+    State,
+    has_moved,
+    info,
+    is_broken,
+    standing,
+)
 from jaxsamp.mcmc.metropolis import Metropolis
 from jaxsamp.weights.resampling import Resampler
+
+_BEYOND_LUCK = 8.0
 
 
 def pmmh(
@@ -84,9 +95,32 @@ class _Marginal(Metropolis):
     def is_flat(self, state: State) -> bool:
         return False
 
+    def start(self, position: PyTree, key: Key) -> State:
+        return self._note_prior(super().start(position, key))
+
+    def attempt(self, noise: Any, state: State) -> tuple[State, Info, jax.Array]:
+        state, happened, chance = super().attempt(noise, state)
+        return self._note_prior(state), happened, chance
+
+    def _note_prior(self, state: State) -> State:
+        return state._replace(log_prior=as_scalar(self.log_density(state.position), "log_prior"))
+
     def refresh(self, state: State, position: PyTree, key: Key) -> State:
-        # A new estimate at the same place would make the chain inexact.
-        return state
+        # A new estimate at the same place would make the chain inexact: only the prior is renewed.
+        # If another block has moved the parameters, there is no estimate to keep.
+        new = self._note_prior(state)
+        change = jnp.where(
+            has_moved(state.position, position), jnp.nan, new.log_prior - state.log_prior
+        )
+        value = state.log_density + change
+        return new._replace(log_density=value, status=standing(value, state.status))
+
+    def resume(self, state: State, key: Key) -> State:
+        # Luck cannot explain a far higher estimate: it is of other data, and would freeze the chain.
+        state = super().resume(state, key)
+        fresh = self.evaluate(state.position, state.inner, key).log_density
+        is_stale = (fresh > -jnp.inf) & (state.log_density > fresh + _BEYOND_LUCK)
+        return state._replace(log_density=jnp.where(is_stale, fresh, state.log_density))
 
     def warm_up(self, key: Key, state: State, step: jax.Array, num_warmup: int) -> State:
         if self.step_size is not None:

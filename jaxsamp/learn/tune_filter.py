@@ -58,7 +58,8 @@ def tune_filter_proposal(
         constraints: on `q`.
         proposal: if given, the filters that the family learns from use it, and not the family.
         batched: whether `observations` and `inputs` have a leading axis of series, which the
-            steps take in turn. By default, the shape of the model's observation decides.
+            steps take in turn. By default the shape of the model's observation decides, so say
+            it if that is only a density.
         num_steps: 150 for the default family, and 500 for any other.
         optimizer: any of optax's that needs only gradients. By default Adam, slowing down.
         progress: show a bar.

@@ -27,12 +27,12 @@ class Walk(Shared):
     """A random walk's steps are `factor` times white noise. The rest is what warm-up keeps."""
 
     factor: jax.Array
-    root: Any = None
+    root: jax.Array
     """The Cholesky factor of `covariance`, or the sds if that is diagonal."""
-    covariance: Any = None
-    mean: Any = None
-    log_scale: Any = None
-    is_scaled: Any = None
+    covariance: jax.Array
+    mean: jax.Array
+    log_scale: jax.Array
+    is_scaled: jax.Array
     """Whether the scales of single coordinates have been found."""
 
 

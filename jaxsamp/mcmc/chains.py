@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp.core import devices
-from jaxsamp.core.arrays import PyTree, as_count, invalid_value, only_where
+from jaxsamp.core.arrays import PyTree, as_count, invalid_value, only_where, select
 from jaxsamp.core.compiled import compiled, stage
 from jaxsamp.core.gradients import without_gradient
 from jaxsamp.core.indexing import take
@@ -19,13 +19,21 @@ from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.struct import Struct
 from jaxsamp.distributions import tree
 from jaxsamp.mcmc import diagnostics
-from jaxsamp.mcmc.kernel import Kernel, State, as_kernel, chain_axes, each_chain, start_chains
+from jaxsamp.mcmc.kernel import (
+    Kernel,
+    State,
+    as_kernel,
+    chain_axes,
+    each_chain,
+    resume_chains,
+    start_chains,
+)
 
 _NO_GRADIENT = (
     "Cannot differentiate a Markov chain, since acceptance jumps. Use importance_sample, or "
     "tune_metropolis_proposal to learn a proposal, or stop the gradient of what the kernel uses."
 )
-# A chain that accepts nothing in this many steps is stuck.
+# A chain with a block that accepts nothing in this many steps is stuck.
 _STUCK_STEPS = 100
 
 
@@ -64,11 +72,18 @@ class Chains(Result):
 
     def summary(self) -> diagnostics.Summary:
         """Estimates and diagnostics, which say in words if the chains have not mixed."""
-        return diagnostics.summarize(self.samples, self._outcome())
+        return diagnostics.summarize(self._draws(), self._outcome())
 
     def to_arviz(self) -> Any:
         """The draws as the posterior group of an ArviZ `DataTree`."""
-        return diagnostics.to_arviz(self.samples)
+        return diagnostics.to_arviz(self._draws())
+
+    def _draws(self) -> PyTree:
+        if self.status.ndim != 1:
+            raise ValueError(
+                "This is a batch. Pick one run, as in jax.tree.map(lambda x: x[0], runs)."
+            )
+        return self.samples
 
 
 def run_chains(
@@ -168,7 +183,7 @@ def _begin(
 ) -> tuple[PyTree, _Tally]:
     keys = jax.random.split(jax.random.fold_in(key, 0), plan.num_chains)
     if isinstance(initial, ChainsState):
-        states = each_chain(lambda key, s: (kernel.resume(s, key), None), keys, initial.states)[0]
+        states = resume_chains(kernel, initial.states, keys)
         first = initial.step
     else:
         states, first = start_chains(kernel, initial, keys), jnp.zeros((), jnp.int32)
@@ -178,7 +193,9 @@ def _begin(
         lambda x: jnp.full(shape + x.shape[1:], invalid_value(x.dtype), x.dtype), draws
     )
     counts = jnp.zeros(plan.num_chains, jnp.int32)
-    return samples, _Tally(states, first, jnp.zeros(plan.num_chains), counts, counts)
+    return samples, _Tally(
+        states, first, jnp.zeros((plan.num_chains, kernel.num_blocks())), counts, counts
+    )
 
 
 def _kept(record: Any, position: PyTree) -> PyTree:
@@ -231,8 +248,12 @@ def _advance(
             if plan.thin > 1:
                 positions, valid = take((positions, valid), jnp.minimum(kept, plan.block - 1))
             draws = only_where(valid, jax.vmap(lambda x: _kept(record, x))(positions))
-            sums = jax.tree.map(lambda x: jnp.where(sound, x, 0).sum(dtype=x.dtype), steps.infos)
-            return state, (draws, *sums, sound.sum(dtype=jnp.int32))
+            counted = (
+                steps.infos.block_rates,
+                steps.infos.num_capped,
+                jnp.ones(plan.block, jnp.int32),
+            )
+            return state, (draws, *(select(sound, x, 0).sum(0, x.dtype) for x in counted))
 
         states, (draws, *sums) = each_chain(one, keys, tally.states)
         rows = jnp.where(kept < count, (done + kept) // plan.thin, plan.num_samples)
@@ -250,8 +271,8 @@ def _advance(
 @compiled
 def _finish(tally: _Tally, *, plan: _Plan) -> tuple[Any, ...]:
     status = tally.states.status
-    rate = only_where(status == 0, tally.accepted / plan.num_steps)
-    stuck = (tally.accepted == 0) & (plan.num_steps >= _STUCK_STEPS)
+    rate = only_where(status == 0, tally.accepted.mean(1) / plan.num_steps)
+    stuck = (tally.accepted == 0).any(1) & (plan.num_steps >= _STUCK_STEPS)
     failed_step = jnp.where(status == 0, -1, tally.num_sound // plan.thin)
     final = ChainsState(tally.states, tally.first_step + plan.num_warmup + plan.num_steps)
     return rate, tally.num_capped, first_failure({Status.STUCK: stuck}, status), failed_step, final

@@ -29,7 +29,7 @@ class Continuous(Kernel):
     log_density: LogDensity
     constraints: PyTree
 
-    def first_tuning(self, space: FreeSpace) -> Shared:
+    def first_tuning(self, space: FreeSpace) -> Shared | None:
         """The tuning before any warm-up."""
         raise NotImplementedError
 

@@ -47,6 +47,8 @@ class Summary:
             lines.append(name.ljust(width) + "".join(cells))
         if len(names) > _MAX_ROWS:
             lines.append(f"and {len(names) - _MAX_ROWS} more")
+        if constant := [name for name, sd in zip(names, _flat(self.sd), strict=True) if sd == 0]:
+            lines.append(f"Never moved, so either fixed or stuck: {', '.join(constant[:5])}.")
         return "\n".join([*lines, *self.warnings])
 
 
@@ -58,8 +60,11 @@ def summarize(samples: PyTree, outcome: str) -> Summary:
             jax.tree.structure(draws), None, jax.tree.map(_diagnose, draws)
         )
     names, sizes, r_hats = np.array(_scalar_names(ess)), _flat(ess), _flat(r_hat)
+    # Beside variables that move in a sound run, one that is the same everywhere is meant to be.
+    constant = _flat(jax.tree.map(lambda x: np.ptp(x, (0, 1)) == 0, draws))
+    undefined = np.isnan(r_hats) & ~(constant & (outcome == "OK") & ~constant.all())
     faults = {
-        "R-hat and ESS are undefined, as a chain is stuck, failed or too short,": np.isnan(r_hats),
+        "R-hat and ESS are undefined, as a chain is stuck, failed or too short,": undefined,
         f"R-hat is above {_MAX_R_HAT}": r_hats > _MAX_R_HAT,
         f"the ESS is below {_MIN_ESS}": sizes < _MIN_ESS,
     }
@@ -70,7 +75,7 @@ def summarize(samples: PyTree, outcome: str) -> Summary:
             warnings.append(f"Warning: the chains have not mixed: {fault} for {listed}.")
     return Summary(
         mean=jax.tree.map(lambda x: x.mean((0, 1)), draws),
-        sd=jax.tree.map(lambda x: x.std((0, 1)), draws),
+        sd=jax.tree.map(lambda x: (x - x[0, 0]).std((0, 1)), draws),
         quantiles=jax.tree.map(lambda x: np.quantile(x, _LEVELS, (0, 1)), draws),
         mcse=mcse,
         ess=ess,
@@ -99,8 +104,6 @@ def _diagnose(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _as_floats(leaf: Any) -> np.ndarray:
-    if np.ndim(leaf) < 2:
-        raise ValueError("Draws must have axes (chain, draw, ...).")
     draws = np.asarray(leaf, float)
     return np.where(draws == INVALID_COUNT, np.nan, draws) if leaf.dtype.kind == "i" else draws
 

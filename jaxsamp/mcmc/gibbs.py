@@ -150,8 +150,11 @@ class Gibbs(Kernel):
             return inner
 
         state = self._sweep(move, noise[0], noise[1], state)
-        rates, capped = zip(*infos, strict=True)
-        return state, info(sum(rates) / len(rates), sum(capped))
+        rates = jnp.stack([happened.acceptance_rate for happened in infos])
+        return state, Info(rates.mean(), sum(happened.num_capped for happened in infos), rates)  # type: ignore[arg-type]
+
+    def num_blocks(self) -> int:
+        return len(self.blocks)
 
     def warm_up(self, key: Key, state: State, step: jax.Array, num_warmup: int) -> State:
         def warm_up(kernel: Kernel, key: Key, inner: State) -> State:

@@ -35,6 +35,8 @@ class State(Struct):
     tuning: Shared | None = None
     inner: PyTree = None
     """Whatever else the kernel keeps."""
+    log_prior: Any = None
+    """The part of `log_density` that is exact, where the rest is an estimate."""
 
 
 class Info(NamedTuple):
@@ -43,11 +45,14 @@ class Info(NamedTuple):
     acceptance_rate: jax.Array
     num_capped: jax.Array
     """How many loops ended at their limit, which leaves the step valid."""
+    block_rates: jax.Array
+    """The acceptance rate of each block of a sweep."""
 
 
 def info(accepted: Any, num_capped: Any = 0) -> Info:
-    """An `Info` of the usual types."""
-    return Info(jnp.asarray(accepted, jnp.float32), jnp.asarray(num_capped, jnp.int32))
+    """The `Info` of a kernel that has one block."""
+    rate = jnp.asarray(accepted, jnp.float32)
+    return Info(rate, jnp.asarray(num_capped, jnp.int32), rate[..., None])
 
 
 class Steps(NamedTuple):
@@ -96,6 +101,10 @@ class Kernel(Struct):
     def warm_up(self, key: Key, state: State, step: jax.Array, num_warmup: Any) -> State:
         """A step that may also tune the kernel, under a `vmap` whose axis is named `CHAINS`."""
         return self.move(self.noise(key, state), state)[0]
+
+    def num_blocks(self) -> int:
+        """The length of `Info.block_rates`."""
+        return 1
 
     def sweep_length(self, state: State) -> int:
         """Roughly how many steps renew the whole position."""
@@ -164,10 +173,22 @@ def start_chains(kernel: Kernel, initial: PyTree, keys: Key) -> State:
         draw_key, key = jax.random.split(key)
         return kernel.start(tree.sample(draw_key, initial), key)
 
+    return _share(jax.vmap(start)(keys))
+
+
+def resume_chains(kernel: Kernel, states: State, keys: Key) -> State:
+    """A batch of states from an earlier run. Another kind of kernel takes only their positions."""
+    fresh = _share(jax.vmap(kernel.start)(states.position, unused(keys)))
+    if jax.tree.structure(fresh) != jax.tree.structure(states):  # type: ignore[operator]
+        return fresh._replace(status=jnp.where(states.status != 0, states.status, fresh.status))
+    return each_chain(lambda key, state: (kernel.resume(state, key), None), keys, states)[0]
+
+
+def _share(states: State) -> State:
     def once(node: Any) -> Any:
         return jax.tree.map(lambda x: x[0], node) if _is_shared(node) else node
 
-    return jax.tree.map(once, firm(jax.vmap(start)(keys)), is_leaf=_is_shared)
+    return jax.tree.map(once, firm(states), is_leaf=_is_shared)
 
 
 def each_chain(fn: Callable[[Key, State], Any], keys: Key, states: State) -> tuple[State, PyTree]:

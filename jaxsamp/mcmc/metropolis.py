@@ -46,16 +46,20 @@ class Metropolis(Continuous):
 
     step_size: PyTree
 
-    def first_tuning(self, space: FreeSpace) -> Walk:
-        if self.step_size is None:
-            return adaptation.first_walk(space.release(space.position))
-        return Walk(space.ravel(self.step_size))
+    def first_tuning(self, space: FreeSpace) -> Walk | None:
+        return (
+            adaptation.first_walk(space.release(space.position)) if self.step_size is None else None
+        )
 
     def sweep_length(self, state: State) -> int:
         return min(3 * len(state.inner), 100)
 
     def noise(self, key: Key, state: State) -> _Noise:
-        noise, factor = self._white_noise(key, state), state.tuning.factor  # type: ignore[union-attr]
+        noise = self._white_noise(key, state)
+        if self.step_size is not None:
+            sizes = FreeSpace(self.constraints, state.position).ravel(self.step_size)
+            return noise._replace(jump=sizes * noise.jump)
+        factor = state.tuning.factor  # type: ignore[union-attr]
         return noise._replace(
             jump=factor * noise.jump if factor.ndim == 1 else apply(factor, noise.jump)
         )
@@ -66,9 +70,9 @@ class Metropolis(Continuous):
         return _Noise(z[2:], -(z[0] ** 2 + z[1] ** 2) / 2, jax.random.fold_in(key, 0))
 
     def move(self, noise: _Noise, state: State) -> tuple[State, Info]:
-        return self._attempt(noise, state)[:2]
+        return self.attempt(noise, state)[:2]
 
-    def _attempt(self, noise: _Noise, state: State) -> tuple[State, Info, jax.Array]:
+    def attempt(self, noise: _Noise, state: State) -> tuple[State, Info, jax.Array]:
         """A step, with the probability that it had of being accepted."""
         free = state.inner + noise.jump
         point = self.evaluate(state.position, free, noise.key)
@@ -87,7 +91,7 @@ class Metropolis(Continuous):
         def move(state: State, given: tuple[jax.Array, _Noise]) -> tuple[State, None]:
             number, noise = unused(given)
             plan = adaptation.Plan(state.tuning, step, num_warmup, number)  # type: ignore[arg-type]
-            state, _, chance = self._attempt(noise._replace(jump=plan.jump(noise.jump)), state)
+            state, _, chance = self.attempt(noise._replace(jump=plan.jump(noise.jump)), state)
             return state._replace(tuning=plan.rescaled(chance, state.status == 0)), None
 
         noise = jax.vmap(self._white_noise, (0, None))(jax.random.split(key, num_moves), state)

@@ -64,6 +64,13 @@ class WeightedSample(Result):
             )
         self._set(samples=samples, log_weights=log_weights)
 
+    @classmethod
+    def _of(cls, samples: PyTree, log_weights: jax.Array) -> "WeightedSample":
+        """From the library's own arrays, among which a list is a pytree and not a column."""
+        self = object.__new__(cls)
+        self._set(samples=samples, log_weights=log_weights)
+        return self
+
     @property
     def weights(self) -> jax.Array:
         """The weights, which add up to one."""
@@ -245,4 +252,4 @@ def _resample(
     inherited = tangent_only(take(sample.log_weights, indices) - weights.log_total)
     ok = weights.status == 0
     log_weights = jnp.where(ok, weights.log_mean + inherited, failure_mark(weights.status))
-    return WeightedSample(only_where(ok, take(sample.samples, indices)), log_weights)
+    return WeightedSample._of(only_where(ok, take(sample.samples, indices)), log_weights)

@@ -144,3 +144,14 @@ def test_check_explains_itself(key):
         js.check(1.0)
     with pytest.raises(AttributeError):
         js.simulate(key, linear, 0.8, 1).status = 0
+
+
+def test_a_partial_sees_a_rebound_attribute_or_entry(key):
+    class Target:
+        def log_density(self, x):
+            return -((x - self.centre - settings["shift"]) ** 2) / 2
+
+    target, settings = Target(), {}
+    for target.centre, settings["shift"] in ((0.0, 0.0), (2.0, 0.0), (2.0, -1.0)):
+        sample = js.importance_sample(key, Partial(target.log_density), Normal(0, 4), 20_000)
+        assert sample.mean == approx(target.centre + settings["shift"], abs=0.1)

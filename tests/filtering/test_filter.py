@@ -344,3 +344,14 @@ def test_simulation_and_the_joint_density_align_with_the_filter():
     moves = stats.norm.logpdf(xs, 0.8 * np.r_[x0, xs[:-1]] + U).sum()
     expected = stats.norm.logpdf(x0) + moves + np.nansum(stats.norm.logpdf(GAPPED, xs, 0.5))
     assert linear.log_joint(0.8, (x0, xs), GAPPED, U) == approx(expected, rel=1e-5)
+
+
+def test_a_state_held_in_a_list():
+    model = js.StateSpaceModel(
+        lambda a: [Normal(), Normal(jnp.zeros(2))],
+        lambda a, x, u: [Normal(a * x[0]), Normal(x[1])],
+        lambda a, x, u: Normal(x[0], 0.5),
+    )
+    assert_matches(
+        filters(model, 0.8, Y, record=lambda w: w.ess), linear_exact(0.8, Y), lambda x: x[0]
+    )

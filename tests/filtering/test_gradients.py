@@ -186,3 +186,21 @@ def test_reverse_mode_memory_grows_as_the_root_of_the_length(key):
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert memory(10_007) < 12 * memory(101)
+
+
+def test_undeclared_bounds_that_move_with_a_parameter_give_nan():
+    def box(w, x, u):
+        return Custom(log_prob=lambda y: jnp.where(jnp.abs(y - x) < w, -jnp.log(2 * w), -jnp.inf))
+
+    model = js.StateSpaceModel(linear.initial, lambda w, x, u: Normal(x), box)
+    assert np.isnan(scores(model, 1.0, Y, 1, 1000)).all()
+
+
+def test_a_simulation_has_pathwise_gradients_or_none(key):
+    tangents = jax.vmap(
+        jax.jacfwd(lambda k, a: js.simulate(k, linear, a, 2, inputs=U[:2]).observations, 1),
+        (0, None),
+    )
+    assert_mean(tangents(keys(1000), 0.8), [0, 1])
+    with pytest.raises(ValueError, match="has_rsample"):
+        jax.grad(lambda p: js.simulate(key, hidden, p, 5).observations.mean())(0.8)

@@ -72,3 +72,32 @@ def test_failures(key):
     run = js.smooth(key, linear, 0.8, GAPPED, inputs=GAPPED, num_particles=9, num_paths=1)
     assert (run.status, run.failed_step) == (js.Status.INVALID_DRAW, 1)
     assert np.isnan(run.states).all()
+
+
+def test_a_single_path_is_unbiased():
+    def one(key):
+        return js.smooth(key, linear, 0.8, GAPPED, inputs=U, num_particles=500, num_paths=1)
+
+    states, (mean, variance) = (
+        js.map_runs(one, keys(40_000)).states[:, 0],
+        linear_exact(0.8, GAPPED, U).smoothed,
+    )
+    assert_mean(states, mean, bias=2e-3)
+    assert_mean((states - mean) ** 2, variance, bias=2e-3)
+
+
+def test_a_nan_density_between_other_particles_is_reported(key):
+    def rise(p, x, u):
+        return Custom(
+            lambda key: x + jax.random.gamma(key, 2.0), lambda z: jax.numpy.log(z - x) - z + x
+        )
+
+    model = js.StateSpaceModel(linear.initial, rise, linear.observation)
+    ys = [2.0, np.nan, 6.0]
+    assert (
+        js.smooth(key, model, None, ys, num_particles=99, num_paths=99).status
+        == js.Status.INVALID_DENSITY
+    )
+    kernel = js.gibbs({"path": js.path_update(model, ys, num_particles=99)})
+    run = js.run_chains(key, kernel, {"path": (0, [2, 4, 6])}, num_samples=9, num_warmup=0)
+    assert np.all(run.status == js.Status.INVALID_DENSITY)

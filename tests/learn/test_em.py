@@ -185,3 +185,17 @@ def test_the_nile_by_particle_gibbs(key):
         loss, [7, 9.6], method="Nelder-Mead", options={"xatol": 0.01, "fatol": 1e-3}
     )
     assert loss(np.log(list(js.check(fit).params.values()))) < best.fun + 0.02
+
+
+def test_a_numerical_m_step_with_no_usable_gradient_fails(key):
+    def masked(p, z):
+        return log_joint(p, z) + jnp.where(False, jnp.nan * p["m"], 0)
+
+    for density, start, status in (
+        (masked, START, "DIVERGED"),
+        (log_joint, START | {"idle": 1}, "ZERO_GRADIENT"),
+    ):
+        fit = js.monte_carlo_em(
+            key, density, start, FIVE, e_step=e_step, constraints=POSITIVE, num_steps=20
+        )
+        assert fit.status == js.Status[status]

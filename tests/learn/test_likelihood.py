@@ -180,3 +180,23 @@ def test_consett_measles(reference, key):
         js.particle_filter(key, measles, fit.params, ys, num_particles=50_000).log_likelihood
         > -104.36 - 1
     )
+
+
+def test_a_parameter_of_the_initial_state_has_no_standard_error(series, key):
+    model = js.StateSpaceModel(
+        lambda p: Normal(p["first"], 0.1),
+        lambda p, x, u: Normal(p["a"] * x, 0.7),
+        lambda p, x, u: Normal(x, 1),
+    )
+    fit = js.maximize_likelihood(
+        key, model, {"first": 0, "a": 0.8}, series[0], num_particles=200, num_steps=50
+    )
+    assert np.isnan(list(fit.standard_errors.values())).tolist() == [False, True]
+
+
+def test_iterated_filtering_on_a_degenerate_filter_has_not_settled(series, key):
+    start, constraints = POOR | {"r": 0.01}, CONSTRAINTS | {"r": js.fixed}
+    fit = js.iterated_filtering(
+        key, noisy_ar, start, series[0], num_particles=20, constraints=constraints
+    )
+    assert fit.status == js.Status.NOT_SETTLED

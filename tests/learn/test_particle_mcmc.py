@@ -141,3 +141,31 @@ def test_pound_dollar_by_particle_gibbs(reference, key):
     assert_posterior(
         js.run_chains(key, kernel, start, num_samples=6000, record=lambda p: p["params"]), MEANS
     )
+
+
+def test_pmmh_in_gibbs_follows_its_prior(moments, key):
+    def joint(p):
+        return Normal(0, 0.8).log_prob(p["centre"]) + Normal(p["centre"], 0.6).log_prob(p["a"])
+
+    kernel = js.gibbs(
+        {
+            "centre": lambda p: Normal(0.64 * p["a"], 0.48),
+            "a": js.mcmc_update(
+                lambda prior: js.pmmh(
+                    linear, YS, prior, inputs=INPUTS, num_particles=10, step_size=0.5
+                ),
+                joint,
+            ),
+        }
+    )
+    run = js.run_chains(key, kernel, {"centre": 0, "a": 0}, num_samples=4000, num_chains=64)
+    assert_moments(js.check(run).samples["a"], moments)
+
+
+def test_pmmh_resumes_on_longer_data(key):
+    short, long = (
+        js.pmmh(linear, ys, log_prior, num_particles=200, step_size=0.2)
+        for ys in (YS, np.tile(YS, 8))
+    )
+    first = js.run_chains(key, short, 0, num_samples=1, num_warmup=50)
+    assert js.run_chains(key, long, first.final, num_samples=100).acceptance_rate.min() > 0.1

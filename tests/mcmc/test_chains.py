@@ -313,3 +313,31 @@ def test_mistakes(key):
                 key, js.metropolis(Normal(m).log_prob), 0.0, num_samples=1
             ).samples.mean()
         )(0.0)
+
+
+def test_a_frozen_block_is_stuck_but_a_fixed_variable_is_not(key):
+    frozen = js.mcmc_update(lambda f: js.metropolis(f, step_size=1e9), lambda p: standard(p["y"]))
+    for updates, status in (({"y": frozen}, js.Status.STUCK), ({}, js.Status.OK)):
+        run = js.run_chains(
+            key, js.gibbs({"x": lambda p: Normal(), **updates}), {"x": 0, "y": 0.1}, num_samples=500
+        )
+        assert np.all(run.status == status)
+        assert bool(run.summary().warnings) == bool(status)
+        assert "fixed or stuck: y" in str(run.summary())
+
+
+def test_resuming_with_other_steps_or_another_kernel(key):
+    stuck = js.run_chains(key, js.metropolis(standard, step_size=1e9), 0.0, num_samples=100)
+    for kernel in (
+        js.metropolis(standard, step_size=1),
+        js.metropolis(standard),
+        js.slice_sampler(standard),
+    ):
+        assert (
+            js.run_chains(
+                key, kernel, stuck.final, num_samples=200, num_warmup=100
+            ).acceptance_rate.min()
+            > 0.2
+        )
+    with pytest.raises(ValueError, match="batch"):
+        jax.vmap(lambda _: stuck)(keys(2)).summary()
