@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from benchmarks import chains, direct, filters, learning, report, variates
+from benchmarks import chains, direct, filters, interfaces, learning, report, variates
 from benchmarks.harness import measure
 
 
@@ -65,7 +65,7 @@ def _measure_all(args: argparse.Namespace) -> list[dict[str, Any]]:
         with jax.default_device(device):
             large = kind != "cpu"
             suites = [module.cases(large) for module in (filters, variates, direct, chains)]
-            for suite in (*suites, learning.cases(large, args.particles)):
+            for suite in (*suites, learning.cases(large, args.particles), interfaces.cases()):
                 for case in suite:
                     label = f"{case.group} {case.size}"
                     if re.search(args.only, label) and (case.quick or not args.quick):

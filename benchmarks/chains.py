@@ -33,7 +33,8 @@ def effective_draws(samples: jax.Array, seconds: float) -> str:
     from arviz_stats.base import array_stats
 
     some = np.asarray(samples[:64, :, 0], float)
-    return f"({array_stats.ess(some, method='mean') * len(samples) / len(some) / seconds:,.0f} effective a second)"
+    effective = array_stats.ess(some, method="mean") * len(samples) / len(some)
+    return f"({effective / seconds:,.0f} effective a second)"
 
 
 def scan_chains(init: Callable[..., Any], step: Callable[..., Any], chains: int, draws: int) -> Run:

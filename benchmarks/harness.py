@@ -18,7 +18,7 @@ Builder = Callable[[], Run]
 
 OURS = "jaxsamp"
 _ROUNDS = 3, 15
-_SECONDS = 0.7
+_SECONDS, _LONG_SECONDS = 0.5, 5
 
 
 class Unavailable(Exception):
@@ -37,7 +37,7 @@ class Case:
     work: float
     unit: str
     contenders: dict[str, Builder]
-    answer: Callable[[Any], float] = lambda result: float(np.mean(result))
+    answer: Callable[[Any], float] = lambda result: float(np.mean(np.asarray(result)))
     """A number that every contender should give."""
     tolerance: float = np.inf
     """How far the answers may differ, from their Monte Carlo error."""
@@ -60,7 +60,7 @@ def measure(case: Case) -> list[dict[str, Any]]:
         rows[name] = {"first": first, "times": [], "result": result}
     for count in range(_ROUNDS[1]):
         for name, row in rows.items():
-            if count < _ROUNDS[0] or sum(row["times"]) < _SECONDS:
+            if sum(row["times"]) < (_LONG_SECONDS if count < _ROUNDS[0] else _SECONDS):
                 row["times"].append(_clock(runs[name])[0])
 
     records = []

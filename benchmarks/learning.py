@@ -172,6 +172,36 @@ def iterated_case(ys: jax.Array, size: int) -> Case:
     )
 
 
+def tuning_case() -> Case:
+    """What counts is the log-likelihood's variance times the run time."""
+    model = js.StateSpaceModel(
+        lambda p: Normal(),
+        lambda p, x, u: Normal(x / 2 + 5 * x / (1 + x**2), 1.0),
+        lambda p, x, u: Normal(x + x**3 / 20, 0.1),
+    )
+    many = keys(100)
+    ys = js.simulate(many[0], model, None, 50).observations
+
+    def filters(size: int, proposal: Any = None) -> Run:
+        def one(key: jax.Array) -> jax.Array:
+            return js.particle_filter(
+                key, model, None, ys, num_particles=size, proposal=proposal
+            ).log_likelihood
+
+        return lambda: js.map_runs(one, many)
+
+    def cost(values: jax.Array, seconds: float) -> str:
+        return f"(variance {np.var(values):.2g}; times the seconds, {np.var(values) * seconds:.2g})"
+
+    contenders = {
+        "jaxsamp tuned, 1,000 particles": lambda: filters(
+            1000, js.tune_filter_proposal(many[1], model, None, ys).proposal
+        ),
+        "jaxsamp bootstrap, 5,000 particles": lambda: filters(5000),
+    }
+    return Case("a tuned nonlinear filter", "100 x 50 rows", 100, "filters", contenders, extra=cost)
+
+
 def whole_jobs(ys: jax.Array) -> Iterator[Case]:
     """Jobs that no peer does, at their default settings."""
     key, five = keys(1)[0], models.linear(5, full=True, error=0.1)
@@ -252,4 +282,5 @@ def cases(large: bool, python: str | None) -> Iterator[Case]:
         yield iterated_case(ys, size)
     for chains, size in [(1, 200), (1, 1000), (4, 1000)]:
         yield pmmh_case(ys, chains, size, python)
+    yield tuning_case()
     yield from whole_jobs(ys)

@@ -44,7 +44,7 @@ def table(records: list[Record]) -> str:
 
 
 def crossovers(records: list[Record]) -> dict[tuple[str, str, str], float | None]:
-    """For each group, CPU and accelerator, the least work from which the accelerator stays ahead."""
+    """For each group and pair of devices, the size from which the accelerator stays ahead."""
     found = {}
     for (group,), members in _grouped(records, "group").items():
         ours = _grouped([r for r in members if _is_ours(r)], "platform", "device")

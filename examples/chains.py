@@ -1,4 +1,4 @@
-"""Engel's food budgets of 235 Belgian households (from statsmodels): a regression, by Metropolis."""
+"""Engel's 235 household food budgets (from statsmodels): a regression, by Metropolis."""
 
 import jax
 import matplotlib.pyplot as plt

@@ -11,6 +11,7 @@ PyTree = Any
 
 # Integers have no NaN, so a count drawn with invalid parameters takes this value.
 INVALID_COUNT = -(10**9)
+_ADD_AXIS = "Add a missing axis with x[None]."
 
 
 def as_array(value: Any, name: str = "the value") -> Any:
@@ -55,7 +56,7 @@ def as_arrays(tree: PyTree, name: str = "the value") -> PyTree:
     return jax.tree.map(convert, tree, is_leaf=is_numbers)
 
 
-def as_rows(tree: PyTree, name: str) -> PyTree:
+def as_rows(tree: PyTree, name: str, fix: str = _ADD_AXIS) -> PyTree:
     """A pytree of arrays that share a leading axis. A list, or a tuple of numbers, holds rows."""
 
     def is_rows(node: Any) -> bool:
@@ -71,7 +72,7 @@ def as_rows(tree: PyTree, name: str) -> PyTree:
         return as_array(leaf, name)
 
     rows = jax.tree.map(convert, tree, is_leaf=is_rows)
-    leading_size(rows, name)
+    leading_size(rows, name, fix)
     return rows
 
 
@@ -98,13 +99,13 @@ def as_count(value: Any, name: str, minimum: int = 1) -> int:
     return int(value)
 
 
-def leading_size(tree: PyTree, name: str) -> int:
+def leading_size(tree: PyTree, name: str, fix: str = _ADD_AXIS) -> int:
     """The length of the leading axis that all the leaves share."""
     sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(tree)}
     if len(sizes) != 1 or sizes == {()}:
         raise ValueError(
             f"{name} must be arrays with a leading axis of one length, and got shapes "
-            f"{shapes(tree)}. Add a missing axis with x[None]."
+            f"{shapes(tree)}. {fix}"
         )
     return sizes.pop()[0]
 

@@ -20,6 +20,7 @@ from jaxsamp.core.programs import Program, executable, is_tracing, outermost_jit
 
 # On a CPU, arrays of this many elements stay in cache and still hide the cost of each operation.
 _CPU_ELEMENTS = 16_384
+_FIX = "Give each run a row, as in jax.random.split(key, n), and close over what the runs share."
 
 
 def map_runs(
@@ -43,9 +44,9 @@ def map_runs(
     if not callable(fn):
         raise TypeError(f"map_runs takes a function first, and got {type(fn).__name__}.")
     args = tuple(
-        as_rows(arg, f"Argument {i + 1} of map_runs") for i, arg in enumerate(batched_args)
+        as_rows(arg, f"Argument {i + 1} of map_runs", _FIX) for i, arg in enumerate(batched_args)
     )
-    num_runs = leading_size(args, "The arguments of map_runs")
+    num_runs = leading_size(args, "The arguments of map_runs", _FIX)
     one_run = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), args)
     program = Program(fn, *one_run)
     memory.require_room(num_runs * memory.size_of(program.output))

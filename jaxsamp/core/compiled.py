@@ -16,13 +16,19 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxsamp.core.arrays import PyTree
+from jaxsamp.core.arrays import PyTree, shapes
 from jaxsamp.core.memory import require_room, size_of
 from jaxsamp.core.programs import Program, executable, is_tracing, outermost_jit
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _TRACEABLE = (jax.Array, np.ndarray, np.generic, bool, int, float)
+_HINTS = {
+    "positional argument": "It must take exactly these arguments.",
+    "string indexing": "A DataFrame or a Series becomes one array: pass dict(frame) to keep names.",
+    "NoneType": "In a model, u is None unless you pass `inputs`.",
+    "KeyError": "Check the spelling of the name.",
+}
 _AGES = itertools.count()
 
 
@@ -47,6 +53,11 @@ class _Owner:
                 f"{self!r} used a JAX value as a Python number. Use jnp.where in place of `if`, "
                 "and jax.numpy in place of math."
             ) from error
+        except (TypeError, KeyError) as error:
+            hints = [hint for sign, hint in _HINTS.items() if sign in repr(error)]
+            if hints and not hasattr(error, "__notes__"):
+                error.add_note(f"{self!r} was given shapes {shapes(args)}. {hints[0]}")
+            raise
 
     def __repr__(self) -> str:
         return _name_of(self.fn)
@@ -70,6 +81,17 @@ def hold(fn: Any, name: str) -> Partial:
     if isinstance(fn, Partial):
         return Partial(_Owner(fn.func), *fn.args, **fn.keywords)
     return Partial(_Owner(fn))
+
+
+def require_arguments(fn: Any, name: str, arguments: str) -> None:
+    """Raise if a plain function cannot take these arguments."""
+    try:
+        if isinstance(fn, FunctionType):
+            inspect.signature(fn, follow_wrapped=False).bind(*arguments.split(", "))
+    except TypeError:
+        raise TypeError(
+            f"{name} must take ({arguments}), and takes {inspect.signature(fn)}."
+        ) from None
 
 
 def lasting(fn: Any, name: str) -> Partial:

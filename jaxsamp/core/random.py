@@ -32,7 +32,7 @@ def as_key(key: Any) -> Key:
     elif not (isinstance(key, jax.Array) and jnp.issubdtype(dtype, jax.dtypes.prng_key)):
         raise TypeError(
             "The first argument must be a random key, such as jax.random.key(0), "
-            f"and got {type(key).__name__}."
+            f"and got {type(key).__name__}. For a batch of runs, use jax.random.split."
         )
     if key.shape != ():
         raise ValueError(f"Expected one key, and got {key.shape}. Use map_runs or vmap for many.")

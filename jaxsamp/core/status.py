@@ -37,11 +37,11 @@ MESSAGES = {
     Status.OK: "OK",
     Status.ZERO_WEIGHTS: (
         "every weight is zero: no sample is possible under the target or the observation. "
-        "Check the data, or use more samples, a wider proposal or a heavier-tailed observation"
+        "Check that the data lie in the support, or use more samples or heavier tails"
     ),
     Status.INVALID_DENSITY: (
         "a log density is NaN or +inf. Look for an invalid parameter, such as a negative scale, "
-        "and return -inf outside the support"
+        "or a NaN among the inputs, and return -inf outside the support"
     ),
     Status.INVALID_DRAW: (
         "a draw is NaN or invalid. Look for an invalid parameter, such as a negative scale, "
@@ -173,6 +173,8 @@ def _brief(value: Any) -> str:
     if not _is_concrete(value):
         return "(" + ", ".join(map(_brief, jax.tree.leaves(value))) + ")"
     if value.size > 8:
-        return f"{value.dtype}{list(value.shape)}"
+        known = np.asarray(value)[~np.isnan(np.asarray(value))]
+        span = f" from {known.min():.6g} to {known.max():.6g}" if known.size else " of nan"
+        return f"{value.dtype}{list(value.shape)}{span}"
     number = {"float_kind": "{:.6g}".format}
     return np.array2string(np.asarray(value), formatter=number).replace("\n", "")  # type: ignore[arg-type]

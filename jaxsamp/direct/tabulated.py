@@ -1,5 +1,6 @@
 """Quantiles from a log density, by quadrature on a mesh that refines itself."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jaxsamp.core.arrays import as_floats, as_scalar, only_where
 from jaxsamp.core.compiled import compiled
 from jaxsamp.core.gradients import tangent_only
 from jaxsamp.core.indexing import owners, take
+from jaxsamp.core.vectors import in_cache
 from jaxsamp.direct.inverse import Scalar, as_bounds
 
 _FIRST_CELLS = 2**14
@@ -53,7 +55,7 @@ def quantile_from_log_density(log_density: Scalar, lower: Any, upper: Any) -> Sc
     if not isinstance(table.ok, jax.core.Tracer) and not table.ok:
         raise ValueError(
             "log_density cannot be integrated between the bounds: it is NaN, has no mass, is "
-            "improper, or has a peak too narrow for this precision. Check it, and tighten the bounds."
+            "improper, or has a peak too narrow for this precision. Try tighter bounds."
         )
     return Partial(_look_up, table)
 
@@ -144,6 +146,18 @@ def _refine(nodes: jax.Array, logs: jax.Array) -> jax.Array:
     return jnp.minimum(start + (stop - start) * share.astype(nodes.dtype), stop)
 
 
+def _search(levels: jax.Array, targets: jax.Array) -> jax.Array:
+    """The last index whose level is below each target. `searchsorted` carries twice as much."""
+    bits = len(levels).bit_length()
+    padded = jnp.pad(lax.stop_gradient(levels), (0, 2**bits - len(levels)), constant_values=jnp.inf)
+
+    def halve(turn: jax.Array, index: jax.Array) -> jax.Array:
+        step = (2 ** (bits - 1) >> turn).astype(jnp.int32)
+        return index + step * (take(padded, index + step) < targets)
+
+    return lax.fori_loop(0, bits, halve, jnp.zeros(targets.shape, jnp.int32))
+
+
 def _look_up(table: _Table, u: Any) -> jax.Array:
     return _interpolate(table, as_floats(u)[0])
 
@@ -151,7 +165,7 @@ def _look_up(table: _Table, u: Any) -> jax.Array:
 @compiled
 def _interpolate(table: _Table, u: jax.Array) -> jax.Array:
     level = jnp.clip(lax.stop_gradient(u), jnp.finfo(u.dtype).tiny, table.levels[-1])
-    cell = jnp.searchsorted(table.levels, level, method="scan_unrolled") - 1
+    cell = in_cache(functools.partial(_search, table.levels), level.ravel()).reshape(u.shape)
     columns = table.nodes[:-1], table.nodes[1:], table.levels[:-1], table.levels[1:], *table[2:4]
     start, stop, below, above, tilt, density = take(columns, jnp.clip(cell, 0, _CELLS - 1))
     # Within a cell the density is taken as a line, whose integral is inverted in closed form.

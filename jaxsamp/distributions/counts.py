@@ -36,7 +36,7 @@ class Poisson(Builtin):
         k_inner, rate = jnp.where(k > 0, k, 1), jnp.where(inner, self.rate, 1)
         gap = k_inner - rate + _rounding(x, k)
         value = jnp.where(inner, log_poisson(k_inner, rate, gap, count_remainder), -self.rate)
-        return guard(value, x, inner | (x == 0), self.rate >= 0)
+        return guard(value, x, inner | (x == 0), _is_mean(self.rate))
 
 
 class Binomial(Builtin):
@@ -101,7 +101,12 @@ class NegativeBinomial(Builtin):
         gap = r / (mean + r) * (k - mean)
         value = log_binomial((k, r), (share * mean, share * r), gap, stirling_remainder)
         value = jnp.where(inner, value - jnp.log1p(k / r), -r * jnp.log1p(self.mean / r))
-        return guard(value, x, inner | (x == 0), (self.mean >= 0) & is_positive(r))
+        return guard(value, x, inner | (x == 0), _is_mean(self.mean) & is_positive(r))
+
+
+def _is_mean(value: jax.Array) -> jax.Array:
+    # XLA takes `exp(x) >= 0` for true, even where x is NaN.
+    return (value >= 0) & ~jnp.isnan(value)
 
 
 def _as_count(x: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:

@@ -66,7 +66,7 @@ class Beta(Builtin):
 
 
 def _at_edge(power: jax.Array, height: jax.Array) -> jax.Array:
-    """The log density at 0 of one that goes as x ** (power - 1), and is `height` if that is flat."""
+    """The log at 0 of a density that goes as x ** (power - 1), and is `height` if flat."""
     return jnp.where(power == 1, jnp.log(height), jnp.where(power < 1, jnp.inf, -jnp.inf))
 
 

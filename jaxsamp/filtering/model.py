@@ -17,7 +17,7 @@ from jaxsamp.core.arrays import (
     leading_size,
     require_like,
 )
-from jaxsamp.core.compiled import compiled, hold
+from jaxsamp.core.compiled import compiled, hold, require_arguments
 from jaxsamp.core.random import Key, as_key, step_keys
 from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.struct import Struct
@@ -40,7 +40,9 @@ class StateSpaceModel(Struct):
     observation: Callable[[PyTree, PyTree, PyTree], PyTree]
 
     def __post_init__(self) -> None:
-        self._set(**{name: hold(fn, name) for name, fn in vars(self).items()})
+        for name, fn in list(vars(self).items()):
+            require_arguments(fn, name, "params" if name == "initial" else "params, x, u")
+            self._set(**{name: hold(fn, name)})
 
     def log_joint(
         self,
@@ -90,16 +92,27 @@ def as_problem(
     """The parameters, observations and inputs as arrays, checked against each other."""
     if not isinstance(model, StateSpaceModel):
         raise TypeError(f"model must be a StateSpaceModel, and got {type(model).__name__}.")
+    if callable(observations):
+        raise TypeError("observations is a function. Are two of the arguments swapped?")
     try:
         observations = as_rows(observations, "observations")
     except ValueError as error:
         raise ValueError(f"{error} The order is (key, model, params, observations).") from None
     length = as_count(leading_size(observations, "observations"), "The number of observations")
     if inputs is not None:
+        if any(map(_has_missing_flags, jax.tree.leaves(inputs))):
+            raise ValueError(
+                "A boolean column of inputs has NA, which would count as True: fill it."
+            )
         inputs = as_rows(inputs, "inputs")
         if (given := leading_size(inputs, "inputs")) != length:
             raise ValueError(f"inputs has {given} rows, and needs one for each of {length} steps.")
     return as_arrays(params, "params"), observations, inputs
+
+
+def _has_missing_flags(table: Any) -> bool:
+    columns = [table[name] for name in table.columns] if hasattr(table, "columns") else [table]
+    return any(str(getattr(x, "dtype", "")) == "boolean" and x.isna().any() for x in columns)
 
 
 def as_state(model: StateSpaceModel, params: PyTree, state: PyTree, inputs: PyTree) -> PyTree:

@@ -16,7 +16,7 @@ from jax import lax
 from jaxsamp.core.arrays import PyTree, as_count, only_where, promote, select
 from jaxsamp.core.compiled import compiled
 from jaxsamp.core.gradients import without_gradient
-from jaxsamp.core.indexing import take
+from jaxsamp.core.indexing import put, take
 from jaxsamp.core.memory import require_room, size_of
 from jaxsamp.core.random import Key, as_key, fork, step_keys, uniform, unused
 from jaxsamp.core.status import Result, Status, first_failure
@@ -39,10 +39,12 @@ class SmoothResult(Result):
     mean: PyTree
     """The mean of the paths at each row."""
     variance: PyTree
+    num_distinct: jax.Array
+    """How many different particles the paths pass through at each row. A few are too few."""
     status: jax.Array
     failed_step: jax.Array
 
-    _shown = ("states", "mean")
+    _shown = ("states", "mean", "num_distinct")
 
 
 def smooth(
@@ -89,7 +91,7 @@ def _smooth(
         forward_key, backward_key = jax.random.split(key)
         history = run_history(forward_key, settings, params, prepare(observations, inputs))
         require_room(size_of(history))
-        (initial, states), broken = draw_paths(
+        (initial, states), distinct, broken = draw_paths(
             backward_key, history, settings.model, params, inputs, num_paths, num_moves
         )
         status = first_failure({Status.INVALID_DENSITY: broken}, history.status)
@@ -97,7 +99,7 @@ def _smooth(
         mean, variance = (jax.tree.map(lambda x, f=f: f(x, 1), values) for f in (jnp.mean, jnp.var))
         states = jax.tree.map(lambda x: x.swapaxes(0, 1), states)
         initial, states, mean, variance = only_where(status == 0, (initial, states, mean, variance))
-        return SmoothResult(initial, states, mean, variance, status, history.failed_step)
+        return SmoothResult(initial, states, mean, variance, distinct, status, history.failed_step)
 
     return without_gradient(run, _NO_GRADIENT)
 
@@ -110,8 +112,11 @@ def draw_paths(
     inputs: PyTree,
     num_paths: int,
     num_moves: int,
-) -> tuple[Path, jax.Array]:
-    """Paths with axes (row, path, ...), and whether a density was NaN. No moves gives lineages."""
+) -> tuple[Path, jax.Array, jax.Array]:
+    """Paths with axes (row, path, ...), their distinct particles, and whether a density was NaN.
+
+    With no moves, the paths are lineages.
+    """
     last_key, order_key, key = jax.random.split(key, 3)
     indices = ancestors("systematic", resampling_noise(last_key), history.last.weights, num_paths)
     indices = jax.random.permutation(order_key, indices)
@@ -131,6 +136,7 @@ def draw_paths(
         indices, states, broken = later
         particles, weights, parents, row_inputs, moves = given
         log_prob = jax.vmap(transition_log_prob(model, params, row_inputs))
+        distinct = put(jnp.zeros(len(parents), jnp.int32), indices, jnp.int32(1)).sum()
         indices = take(parents, indices)
         current = log_prob(take(particles, indices), states)
         for pool_noise, shift, test_key in unused(moves):
@@ -140,10 +146,10 @@ def draw_paths(
             broken |= (jnp.isnan(value) | jnp.isnan(current)).any()
             accept = jnp.log(uniform(test_key, (num_paths,), value.dtype)) < value - current
             indices, current = select(accept, (other, value), (indices, current))
-        return (indices, take(particles, indices), broken), states
+        return (indices, take(particles, indices), broken), (states, distinct)
 
     moves = [jax.vmap(noise)(step_keys(k, 0, len(history.ancestors))) for k in fork(key, num_moves)]
     given = history.particles, history.weights, history.ancestors, inputs, moves
     start = indices, take(history.last.particles, indices), jnp.zeros((), bool)
-    (_, initial, broken), states = lax.scan(step, start, given, reverse=True)
-    return (initial, states), broken
+    (_, initial, broken), (states, distinct) = lax.scan(step, start, given, reverse=True)
+    return (initial, states), distinct, broken

@@ -17,6 +17,7 @@ from jaxsamp.core.arrays import (
     require_like,
     select,
 )
+from jaxsamp.core.compiled import require_arguments
 from jaxsamp.core.gradients import refuse_gradient, tangent_only, void_gradient
 from jaxsamp.core.indexing import take
 from jaxsamp.core.loops import any_in_batch, firm
@@ -193,6 +194,7 @@ def as_filter(
     """The checked settings of a filter."""
     if proposal is not None and (not callable(proposal) or hasattr(proposal, "log_prob")):
         raise TypeError("proposal must be a function (params, x, u, y) -> distribution.")
+    require_arguments(proposal, "proposal", "params, x, u, y")
     always = None
     if not isinstance(ess_threshold, jax.core.Tracer):
         if not 0 <= ess_threshold <= 1:

@@ -23,6 +23,7 @@ from jaxsamp.filtering.observations import Row, componentwise, observation_log_p
 
 # The quadratic is fitted again this many times, at most this many sds further on each time.
 _REFITS, _STRIDE = 2, 3.0
+_MISFIT = 5.0
 # Up to this size, elimination in array operations beats a LAPACK call for each particle.
 _SMALL = 4
 
@@ -60,15 +61,22 @@ def guide(model: StateSpaceModel, q: PyTree, p: PyTree, x: PyTree, u: PyTree, y:
     mean, precision, root = _posterior(trust * pull, trust * curvature)
     shift, log_scale = (jnp.where(noisy.live, q[name], 0) for name in ("shift", "log_scale"))
 
+    # Where the quadratic is wrong about the place that it points to, the transition is safer.
+    fits = [observation_log_prob(observation(z), row)[0] for z in (point, mean)]
+    expected = ((mean - point) * (pull - apply(curvature, mean + point) / 2)).sum()
+    is_sound = lax.stop_gradient(fits[1] - fits[0] > expected - _MISFIT)
+
     def sample(key: Key) -> PyTree:
         key, others_key = fork(key, 2) if len(noisy.normals) < len(noisy.parts) else (key, key)
-        noise = shift + jnp.exp(log_scale) * normal(key, mean.shape, mean.dtype)
-        return noisy.state(mean + apply(root.T, noise), tree.sample(others_key, transition))
+        noise = normal(key, mean.shape, mean.dtype)
+        z = jnp.where(is_sound, mean + apply(root.T, shift + jnp.exp(log_scale) * noise), noise)
+        return noisy.state(z, tree.sample(others_key, transition))
 
     def log_prob(state: PyTree) -> jax.Array:
         z = noisy.noise(state)
         noise = (apply(root, apply(precision, z - mean)) - shift) * jnp.exp(-log_scale)
         change = (z**2 - noise**2) / 2 - log_scale - jnp.log(jnp.diagonal(root))
+        change = jnp.where(is_sound, change, 0)
         # The draw hides the parts that have no pathwise derivative, so their score is put in here.
         return tree.log_prob(transition, state) + change.sum() - tree.score_term(transition, state)
 

@@ -125,14 +125,12 @@ def _from_scores(scores: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Ar
     mean = scores.sum(0) / count
     with jax.default_matmul_precision("highest"):
         raw = mean.T @ mean
-        # Leaving out each filter's product with itself removes the Monte Carlo noise.
-        information = (count * raw - jnp.einsum("fri,frj->ij", scores, scores) / count) / (
-            count - 1
-        )
-        information = jnp.where(
-            jnp.linalg.eigvalsh(information - raw / 10)[0] > 0, information, raw
-        )
         gain = mean.sum(0) @ jnp.linalg.pinv(raw, hermitian=True) @ mean.sum(0) / 2
-    # Where only a few rows have a score, their squares say little about the information.
-    enough = jnp.diag(raw) ** 2 >= _FEWEST_ROWS * (mean**4).sum(0)
+        # Leaving out each filter's product with itself removes the Monte Carlo noise.
+        own = jnp.einsum("fri,frj->ij", scores, scores) / count
+    information = (count * raw - own) / (count - 1)
+    # Where few rows have a score, or it is mostly noise, its squares say little.
+    signal = jnp.diag(information)
+    enough = (signal**2 >= _FEWEST_ROWS * (mean**4).sum(0)) & (signal > jnp.diag(raw) / 4)
+    information = jnp.where(enough[:, None] & enough, information, raw)
     return only_where(enough, jnp.sqrt(jnp.diag(jnp.linalg.inv(information))) / units), gain

@@ -116,7 +116,7 @@ class _Marginal(Metropolis):
         return new._replace(log_density=value, status=standing(value, state.status))
 
     def resume(self, state: State, key: Key) -> State:
-        # Luck cannot explain a far higher estimate: it is of other data, and would freeze the chain.
+        # Luck cannot explain a far higher estimate: it is of other data, and blocks every move.
         state = super().resume(state, key)
         fresh = self.evaluate(state.position, state.inner, key).log_density
         is_stale = (fresh > -jnp.inf) & (state.log_density > fresh + _BEYOND_LUCK)

@@ -49,6 +49,7 @@ def has_collapsed(movements: list[jax.Array], draws: PyTree) -> Any:
             levels = _batch_means(steps[len(steps) // 2 :])
             rounding = 30 * jnp.finfo(leaf.dtype).eps * jnp.abs(leaf).mean()
             frozen = (levels[-1] <= rounding) & (steps[1:].max() > _SHRINKAGE * rounding)
+            # Whole numbers held as floats are labels, which may rightly stop changing.
             whole = (leaf == jnp.round(leaf)).all() & (leaf != leaf.ravel()[0]).any()
             collapsed |= (frozen | (levels.max() > _SHRINKAGE * levels.min())) & ~whole
     return collapsed

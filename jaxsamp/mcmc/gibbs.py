@@ -1,5 +1,6 @@
 """Gibbs sampling, with exact conditionals or a kernel for each block."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -49,6 +50,10 @@ def mcmc_update(
             one name, or the dict of a tuple of names.
         log_density: a function of the whole position. EM supplies its own.
     """
+    if isinstance(make_kernel, Kernel):
+        raise TypeError(
+            "mcmc_update makes the kernel: use mcmc_update(js.metropolis, log_density)."
+        )
     density = None if log_density is None else hold(log_density, "log_density")
     return KernelUpdate(hold(make_kernel, "make_kernel"), density)
 
@@ -71,7 +76,12 @@ class KernelUpdate(Update):
     def kernel(self, position: Position, block: Block) -> Kernel:
         if (log_density := self.log_density) is None:
             raise TypeError(f"The mcmc_update of {block!r} needs a log density of the position.")
-        return as_kernel(self.make_kernel(lambda value: log_density(_put(position, block, value))))
+        try:
+            kernel = self.make_kernel(lambda value: log_density(_put(position, block, value)))
+        except TypeError as error:
+            error.add_note("The order is mcmc_update(make_kernel, log_density).")
+            raise
+        return as_kernel(kernel)
 
 
 class ExactUpdate(Update):
@@ -120,20 +130,22 @@ class Gibbs(Kernel):
     def start(self, position: Position, key: Key) -> State:
         names = [name for block in self.blocks for name in _names(block)]
         if not isinstance(position, dict) or not position.keys() >= set(names):
-            raise ValueError(
-                f"The position must be a dict with the names {names}, and got {position}."
-            )
+            found = list(position) if isinstance(position, dict) else "not a dict"
+            raise ValueError(f"gibbs updates the names {names}, but the position is {found}.")
         position = jax.tree.map(jnp.asarray, position)
-        # The first pass gives every variable its type, which a later block may decide.
-        for _ in range(2):
-            states = []
-            for update, block, block_key in zip(
-                self.updates, self.blocks, self._keys(key), strict=True
-            ):
-                states.append(
-                    update.kernel(position, block).start(_get(position, block), block_key)
-                )
-                position = _put(position, block, states[-1].position)
+        blocks = list(zip(self.updates, self.blocks, self._keys(key), strict=True))
+
+        def start(update: Update, block: Block, key: Key) -> State:
+            nonlocal position
+            state = update.kernel(position, block).start(_get(position, block), key)
+            position = _put(position, block, state.position)
+            return state
+
+        # A first pass gives each variable its type. A block may need a later one's to work at all.
+        for given in blocks:
+            with contextlib.suppress(TypeError):
+                start(*given)
+        states = [start(*given) for given in blocks]
         return _gather(position, 0, states)
 
     def noise(self, key: Key, state: State) -> PyTree:

@@ -156,7 +156,7 @@ def has_moved(before: PyTree, after: PyTree) -> jax.Array:
 
 
 def pool(value: jax.Array, counts: jax.Array, otherwise: Any) -> jax.Array:
-    """The mean of `value` over the chains for which it `counts`, or `otherwise` if there are none."""
+    """The mean of `value` over the chains where it `counts`, or `otherwise` if there are none."""
     number = lax.psum(counts.astype(value.dtype), CHAINS)
     return jnp.where(number > 0, lax.psum(jnp.where(counts, value, 0), CHAINS) / number, otherwise)
 

@@ -67,7 +67,8 @@ LAYOUT = """
     found = [js.map_runs(one, keys, np.arange(11) / 10, chunk_size=size) for size in (None, 2)]
     for make, chains in ((js.metropolis, 6), (js.slice_sampler, 5)):
         kernel = make(lambda x: -(x**2).sum())
-        run = js.run_chains(keys[0], kernel, np.zeros(2), num_samples=9, num_chains=chains, num_warmup=9)
+        sizes = {"num_samples": 9, "num_chains": chains, "num_warmup": 9}
+        run = js.run_chains(keys[0], kernel, np.zeros(2), **sizes)
         found.append(js.check(run).samples)
     found.append(js.run_chains(keys[0], kernel, run.final, num_samples=9).samples)
     print("\\n" + json.dumps([jax.device_count(), *(np.asarray(x).tolist() for x in found)]))
@@ -98,8 +99,9 @@ def test_results_do_not_depend_on_devices_or_hosts():
 def test_a_hundred_thousand_filters_fit_in_two_gigabytes():
     code = """
     keys = jax.random.split(jax.random.key(0), 100_000)
-    runs = js.map_runs(lambda k: js.particle_filter(k, model, 0.8, np.ones(5), num_particles=1024), keys)
-    js.check(runs)
+    def one(key):
+        return js.particle_filter(key, model, 0.8, np.ones(5), num_particles=1024)
+    js.check(js.map_runs(one, keys))
     print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
     """
     assert int(output_of(python(SETUP + code, 1, 0, 1, 0))) * 1024 < 2e9
@@ -109,10 +111,12 @@ def test_a_hundred_thousand_filters_fit_in_two_gigabytes():
 @pytest.mark.parametrize(
     "call",
     [
-        "js.map_runs(lambda k: js.particle_filter(k, model, 0.8, np.ones(2000), num_particles=999).status, jax.random.split(key, 10**6))",
-        "js.run_chains(key, js.metropolis(lambda x: -x**2), 0.0, num_samples=100, thin=10**7, num_chains=64)",
+        "js.map_runs(lambda k: js.particle_filter(k, model, 0.8, np.ones(2000), num_particles=999)"
+        ".status, jax.random.split(key, 10**6))",
+        "js.run_chains(key, js.metropolis(lambda x: -x**2), 0.0, num_samples=100, thin=10**7)",
         "js.particle_filter(key, model, 0.8, np.ones(10**6), num_particles=10**5)",
     ],
+    ids=["map_runs", "run_chains", "particle_filter"],
 )
 def test_ctrl_c_stops_a_long_run(call):
     code = f"""

@@ -185,6 +185,14 @@ def test_shapes(cls, key):
             cls([first] * 3, [rest[0]] * 2, *rest[1:])
 
 
+@each_class
+def test_a_nan_is_not_lost_behind_an_exponential(cls):
+    usual = CONTRACT[cls][1][0]
+    for i in range(len(usual)):
+        log_prob = jax.jit(lambda v, i=i: cls(*usual[:i], jnp.exp(v), *usual[i + 1 :]).log_prob(1))
+        assert np.isnan(log_prob(nan))
+
+
 def test_large_counts(key):
     assert d.Poisson(1e7).log_prob(10**7) == pytest.approx(-8.9780, abs=1e-4)
     assert d.Binomial(10**8, 2e-8).log_prob(3) == pytest.approx(-1.7123, abs=1e-4)

@@ -355,3 +355,20 @@ def test_a_state_held_in_a_list():
     assert_matches(
         filters(model, 0.8, Y, record=lambda w: w.ess), linear_exact(0.8, Y), lambda x: x[0]
     )
+
+
+def test_slips_inside_a_model_are_explained(key):
+    with pytest.raises(TypeError, match=r"transition must take \(params, x, u\)"):
+        js.StateSpaceModel(linear.initial, lambda p, x: x, linear.observation)
+    model = js.StateSpaceModel(
+        linear.initial, lambda p, x, u: Normal(x + u["flag"]), linear.observation
+    )
+    frame = pd.DataFrame({"flag": [True, None, False]}, dtype="boolean")
+    for inputs, words in (
+        (None, "pass `inputs`"),
+        (frame.fillna(True), r"dict\(frame\)"),
+        ({"flg": U}, "spelling"),
+        (dict(frame), "has NA"),
+    ):
+        with pytest.raises((TypeError, KeyError, ValueError), match=words):
+            js.particle_filter(key, model, None, Y, inputs=inputs, num_particles=5)

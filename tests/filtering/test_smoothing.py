@@ -47,7 +47,8 @@ def test_nile(gaps, mean, sd):
     assert_mean(runs.mean, means, bias=0.03 * sd)
     assert_mean(np.sqrt(runs.variance), np.sqrt(variances), bias=0.05 * sd)
     # Lineages alone would have merged long before the first row.
-    assert len(np.unique(runs.states[0, :, 0])) > 300
+    assert len(np.unique(runs.states[0, :, 0])) == pytest.approx(runs.num_distinct[0, 0], abs=9)
+    assert runs.num_distinct[0, 0] > 300
 
 
 def test_a_lag_with_no_noise():

@@ -209,3 +209,23 @@ def test_metropolis_tuning_suits_every_coordinate(key):
     assert np.all(
         jumps(tuned.proposal) > 0.8 * jumps(Partial(family, np.log(scales * 2.38 / 5**0.5)))
     )
+
+
+def test_tuning_survives_a_row_where_linearising_fails(key):
+    def bearings(x):
+        gaps = x - jnp.array([[0.0, 0.0], [3.0, 0.0]])
+        return jnp.arctan2(gaps[..., 1], gaps[..., 0])
+
+    model = js.StateSpaceModel(
+        lambda p: Normal(jnp.array([3.0, 2.0]), 0.3),
+        lambda p, x, u: Normal(x, 0.3),
+        lambda p, x, u: Normal(bearings(x), 0.01),
+    )
+    ys = bearings(
+        jnp.array([[3.0, height] for height in (2, 1.6, 1.2, 0.8, 0.4, 0.1, 0.4, 0.8)])[:, None]
+    )
+    tuned = js.tune_filter_proposal(key, model, None, ys)
+    assert (
+        log_likelihoods(model, None, ys, tuned.proposal, 2000).std()
+        < log_likelihoods(model, None, ys, None, 2000).std()
+    )

@@ -341,3 +341,8 @@ def test_resuming_with_other_steps_or_another_kernel(key):
         )
     with pytest.raises(ValueError, match="batch"):
         jax.vmap(lambda _: stuck)(keys(2)).summary()
+
+
+def test_an_integer_start_is_promoted_before_another_block_uses_it(key):
+    kernel = js.gibbs({"mu": lambda p: Normal(0, p["tau"] ** -2), "tau": lambda p: Gamma(20, 20)})
+    assert kernel.init({"mu": 0, "tau": 1}).position["tau"].dtype == jnp.float32

@@ -1,0 +1,122 @@
+"""Every sampler through every interface, in both precisions: four runs, by a loop or as a batch."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+import jaxsamp as js
+from benchmarks.filters import in_float64
+from benchmarks.harness import Builder, Case, Run, jitted, keys
+from benchmarks.models import TREND
+from jaxsamp.distributions import Cauchy, Normal
+
+Job = Callable[[jax.Array, Any], jax.Array]
+
+RUNS, STEPS, MODEL = 4, 20, TREND.model
+YS = np.sin(np.arange(20.0))
+DIFFERENTIABLE = "particle_filter", "simulate", "importance_sample", "inverse_transform"
+
+
+def log_density(a: Any, x: jax.Array) -> jax.Array:
+    return -jnp.sum(jnp.hypot(a, x))
+
+
+def log_joint(p: Any, z: jax.Array) -> jax.Array:
+    return (Normal(p, 1).log_prob(z) + Normal(z, 1).log_prob(YS[:5])).sum()
+
+
+def logistic_quantile(a: Any, u: jax.Array) -> jax.Array:
+    return a * jnp.log(u / (1 - u))
+
+
+def jobs(n: int) -> dict[str, Job]:
+    """Functions of a key and one parameter. `n` counts particles, or tens of draws."""
+    density, start = jax.jit(lambda x: log_density(1.0, x)), np.zeros(3)
+    kernels = {
+        "metropolis": js.metropolis(density),
+        "slice_sampler": js.slice_sampler(density),
+    }
+    shifted = jax.jit(lambda q: Normal(q, 2.0))
+    fit = {"num_particles": n, "num_steps": STEPS}
+    return {
+        "particle_filter": lambda k, a: (
+            js.particle_filter(k, MODEL, {"keep": a}, YS, num_particles=n).log_likelihood
+        ),
+        "simulate": lambda k, a: js.simulate(k, MODEL, {"keep": a}, n).observations[0],
+        "smooth": lambda k, a: js.smooth(
+            k, MODEL, {"keep": a}, YS, num_particles=n, num_paths=n
+        ).mean["level"],
+        "inverse_transform": lambda k, a: js.inverse_transform(
+            k, Partial(logistic_quantile, a), 10 * n
+        ).mean(),
+        "importance_sample": lambda k, a: (
+            js.importance_sample(k, Partial(log_density, a), Cauchy(), 10 * n).log_normalizer
+        ),
+        "rejection_sample": lambda k, a: (
+            js.rejection_sample(k, Partial(log_density, a), Cauchy(), 10 * n, log_bound=1).samples
+        ),
+        **{
+            name: lambda k, a, kernel=kernel: (
+                js.run_chains(k, kernel, start, num_samples=n, num_warmup=100).samples
+            )
+            for name, kernel in kernels.items()
+        },
+        "maximize_likelihood": lambda k, a: js.maximize_likelihood(
+            k, MODEL, {"keep": a}, YS, **fit
+        ).params["keep"],
+        "iterated_filtering": lambda k, a: js.iterated_filtering(
+            k, MODEL, {"keep": a}, YS, **fit
+        ).params["keep"],
+        "tune_importance_proposal": lambda k, a: (
+            js.tune_importance_proposal(
+                k, density, shifted, a, num_samples=n, num_steps=STEPS
+            ).params
+        ),
+        "monte_carlo_em": lambda k, a: (
+            js.monte_carlo_em(
+                k, Partial(log_joint), a, np.zeros(5), num_samples=n // 10, num_steps=STEPS
+            ).params
+        ),
+    }
+
+
+def interface_case(name: str, n: int, wide: bool) -> Case:
+    many = keys(RUNS)
+    singles = list(many)
+
+    def in_turn(job: Job) -> Run:
+        return lambda: [job(key, 0.8) for key in singles]
+
+    ways: dict[str, Callable[[Job], Run]] = {
+        "plain": in_turn,
+        "jit": lambda job: in_turn(jax.jit(job)),
+        "jit(vmap)": lambda job: jitted(jax.vmap(job, (0, None)), many, 0.8),
+        "map_runs": lambda job: lambda: js.map_runs(lambda key: job(key, 0.8), many),
+    }
+    if name in DIFFERENTIABLE:
+        ways["jit(grad)"] = lambda job: in_turn(
+            jax.jit(lambda k, a: jax.value_and_grad(job, 1)(k, a))
+        )
+
+    def builder(way: Callable[[Job], Run]) -> Builder:
+        def build() -> Run:
+            return way(jobs(n)[name])
+
+        return in_float64(build) if wide else build
+
+    def answer(result: Any) -> float:
+        return float(np.mean([run[0] if isinstance(run, tuple) else run for run in result]))
+
+    contenders = {f"jaxsamp {label}": builder(way) for label, way in ways.items()}
+    size = f"{n:,}, float{64 if wide else 32}"
+    return Case(f"interfaces, {name}", size, RUNS * n, "units", contenders, answer, 10 / n**0.5)
+
+
+def cases() -> Iterator[Case]:
+    for name in jobs(10):
+        for n, wide in [(30, False), (1000, False), (1000, True), (10_000, False)]:
+            yield interface_case(name, n, wide)
