@@ -26,13 +26,13 @@ fit = js.monte_carlo_em(
     {"slope": 0, "spread": 3},
     jnp.zeros(30),
     constraints={"spread": js.positive},
-    num_samples=100,
+    num_samples=40,
     num_steps=60,
 )
 print(js.check(fit))
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
-js.plot.trace(fit, ax=left).set(title="Monte Carlo EM; the data had slope 2 and spread 1.2")
+js.plot.trace(fit, ax=left).set(title="Monte Carlo EM")
 right.errorbar(clinics, fit.latent.mean(0), 2 * fit.latent.std(0), fmt="o", linewidth=0.6)
 right.axline((0, 0), slope=1, color="grey", linestyle=":")
 right.set(xlabel="true effect of a clinic", ylabel="posterior mean, with two sds")

@@ -16,19 +16,14 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxsamp.core.arrays import PyTree, shapes
+from jaxsamp.core.arrays import PyTree
 from jaxsamp.core.memory import require_room, size_of
 from jaxsamp.core.programs import Program, executable, is_tracing, outermost_jit
+from jaxsamp.core.slips import explained
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _TRACEABLE = (jax.Array, np.ndarray, np.generic, bool, int, float)
-_HINTS = {
-    "positional argument": "It must take exactly these arguments.",
-    "string indexing": "A DataFrame or a Series becomes one array: pass dict(frame) to keep names.",
-    "NoneType": "In a model, u is None unless you pass `inputs`.",
-    "KeyError": "Check the spelling of the name.",
-}
 _AGES = itertools.count()
 
 
@@ -41,37 +36,14 @@ class _Owner:
         self.programs: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
+        with explained(self.fn.fn if isinstance(self.fn, _Watch) else self.fn, args):
             return self.fn(*args, **kwargs)
-        except jax.errors.TracerArrayConversionError as error:
-            raise TypeError(
-                f"{self!r} gave a JAX value to NumPy or SciPy. Use jax.numpy and jax.scipy in it, "
-                "and jnp.asarray on any table that it indexes."
-            ) from error
-        except jax.errors.ConcretizationTypeError as error:
-            raise TypeError(
-                f"{self!r} used a JAX value as a Python number. Use jnp.where in place of `if`, "
-                "and jax.numpy in place of math."
-            ) from error
-        except (TypeError, KeyError) as error:
-            hints = [hint for sign, hint in _HINTS.items() if sign in repr(error)]
-            if hints and not hasattr(error, "__notes__"):
-                error.add_note(f"{self!r} was given shapes {shapes(args)}. {hints[0]}")
-            raise
 
     def __repr__(self) -> str:
-        return _name_of(self.fn)
+        return repr(self.fn)
 
 
 _LIBRARY = _Owner(lambda: None)  # holds the code of calls that involve no function of the user's
-
-
-def _name_of(fn: Any) -> str:
-    while isinstance(fn, _Owner | _Watch):
-        fn = fn.fn
-    code = getattr(fn, "__code__", None)
-    where = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
-    return f"The function {getattr(fn, '__name__', type(fn).__name__)}{where}"
 
 
 def hold(fn: Any, name: str) -> Partial:
@@ -81,17 +53,6 @@ def hold(fn: Any, name: str) -> Partial:
     if isinstance(fn, Partial):
         return Partial(_Owner(fn.func), *fn.args, **fn.keywords)
     return Partial(_Owner(fn))
-
-
-def require_arguments(fn: Any, name: str, arguments: str) -> None:
-    """Raise if a plain function cannot take these arguments."""
-    try:
-        if isinstance(fn, FunctionType):
-            inspect.signature(fn, follow_wrapped=False).bind(*arguments.split(", "))
-    except TypeError:
-        raise TypeError(
-            f"{name} must take ({arguments}), and takes {inspect.signature(fn)}."
-        ) from None
 
 
 def lasting(fn: Any, name: str) -> Partial:
@@ -114,15 +75,20 @@ class _Watch:
         self.fn = fn
         self.captured: list[Any] | None = None
 
+    def _is_unchanged(self) -> bool:
+        now = list(map(id, _captured(self.fn, set())))
+        return self.captured is not None and now == list(map(id, self.captured))
+
     def owner(self) -> _Owner:
-        now = _captured(self.fn, set())
-        if self.captured is None or list(map(id, now)) != list(map(id, self.captured)):
-            self.captured, self.current = now, _Owner(self)
+        if not self._is_unchanged():
+            self.captured, self.current = _captured(self.fn, set()), _Owner(self)
         return self.current
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        was_unchanged = self._is_unchanged()
         result = self.fn(*args, **kwargs)
-        self.captured = _captured(self.fn, set())  # the function may rebind a variable itself
+        if was_unchanged:  # what the function rebinds itself, such as a counter, is no news
+            self.captured = _captured(self.fn, set())
         return result
 
 

@@ -11,6 +11,9 @@ from jax.extend import core
 
 from jaxsamp.core.arrays import PyTree
 
+# XLA stops at 256-bit vectors unless told. That of JAX 0.10.2 gets `arctan` wrong on wider ones.
+_WIDEST = {"xla_cpu_prefer_vector_width": 512} if jax.__version_info__ >= (0, 12, 2) else None
+
 with jax.core.eval_context():
     _UNTRACED = core.get_opaque_trace_state()
 
@@ -52,8 +55,7 @@ class Program:
 
 def outermost_jit(fn: Callable[..., PyTree], donate: int | tuple[()] = (), **options: Any) -> Any:
     """`jax.jit` outside any transformation, where XLA may be told to use its widest vectors."""
-    widest = {"xla_cpu_prefer_vector_width": 512}
-    return jax.jit(lambda *a: fn(*a), donate_argnums=donate, compiler_options=widest, **options)
+    return jax.jit(lambda *a: fn(*a), donate_argnums=donate, compiler_options=_WIDEST, **options)
 
 
 @functools.lru_cache(maxsize=32)

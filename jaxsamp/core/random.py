@@ -127,11 +127,11 @@ def _fill(key: Key, shape: Shape, dtype: Any, transform: Callable[..., Any]) -> 
 def uniform_at(seed: jax.Array, offset: jax.Array, count: jax.Array) -> jax.Array:
     """Uniform number `count` of the stream that two independent uniforms name.
 
-    Philox fuses with the arithmetic around it, so this suits the inside of a tight loop.
+    Four-word Threefry fuses with the arithmetic around it, so this suits a tight loop.
     """
-    first, second = (
-        lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32) for x in (seed, offset)
+    words = [lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32) for x in (seed, offset)]
+    words += [count.astype(jnp.uint32), jnp.uint32(0)]
+    bits = jax.random.bits(
+        jax.random.wrap_key_data(jnp.stack(words), impl="threefry4x32"), (), jnp.uint32
     )
-    key = jax.random.wrap_key_data(first[None], impl="philox2x32")
-    word = jax.random.key_data(jax.random.fold_in(key, (second << 8) + count.astype(jnp.uint32)))[0]
-    return ((word >> 9).astype(jnp.int32).astype(seed.dtype) + 0.5) * 2.0**-23
+    return ((bits >> 9).astype(jnp.int32).astype(seed.dtype) + 0.5) * 2.0**-23

@@ -17,8 +17,9 @@ from jaxsamp.core.arrays import (
     leading_size,
     require_like,
 )
-from jaxsamp.core.compiled import compiled, hold, require_arguments
+from jaxsamp.core.compiled import compiled, hold
 from jaxsamp.core.random import Key, as_key, step_keys
+from jaxsamp.core.slips import require_arguments
 from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.struct import Struct
 from jaxsamp.distributions import tree

@@ -17,11 +17,11 @@ from jaxsamp.core.arrays import (
     require_like,
     select,
 )
-from jaxsamp.core.compiled import require_arguments
 from jaxsamp.core.gradients import refuse_gradient, tangent_only, void_gradient
 from jaxsamp.core.indexing import take
 from jaxsamp.core.loops import any_in_batch, firm
 from jaxsamp.core.random import Key, fork, step_keys, unused
+from jaxsamp.core.slips import require_arguments
 from jaxsamp.core.status import Status
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.distributions import Custom, tree

@@ -18,7 +18,8 @@ from jaxsamp.weights.logspace import normalize
 from jaxsamp.weights.resampling import Resampler
 
 _AVERAGED = 0.3
-_SCORE_FILTERS = 32
+# Forward mode costs a filter for each parameter, so many parameters get fewer filters.
+_SCORE_PASSES, _FEWEST_FILTERS, _MOST_FILTERS = 400, 32, 128
 _FEWEST_ROWS = 4
 
 
@@ -104,10 +105,11 @@ class _Likelihood(Ascent):
 
             return jax.jacfwd(steps, has_aux=True)(space.ravel(params))
 
-        scores, (values, codes) = lax.map(scores_of, jax.random.split(key, _SCORE_FILTERS))
+        count = min(max(_SCORE_PASSES // len(end.carry.has_slope), _FEWEST_FILTERS), _MOST_FILTERS)
+        scores, (values, codes) = lax.map(scores_of, jax.random.split(key, count))
         ok = codes == 0
         errors, gain = _from_scores(jnp.where(ok[:, None, None], scores, 0), ok.sum())
-        lost = jnp.where(2 * ok.sum() < _SCORE_FILTERS, first_failed(codes)[0], 0)
+        lost = jnp.where(2 * ok.sum() < count, first_failed(codes)[0], 0)
         unsettled = {Status.NOT_SETTLED: ~(gain <= 2 + len(errors) / 2)}
         status = first_failure(unsettled, jnp.where(end.status != 0, end.status, lost))
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), space.position)
@@ -131,6 +133,6 @@ def _from_scores(scores: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Ar
     information = (count * raw - own) / (count - 1)
     # Where few rows have a score, or it is mostly noise, its squares say little.
     signal = jnp.diag(information)
-    enough = (signal**2 >= _FEWEST_ROWS * (mean**4).sum(0)) & (signal > jnp.diag(raw) / 4)
+    enough = (signal**2 >= _FEWEST_ROWS * (mean**4).sum(0)) & (signal > jnp.diag(raw) / 5)
     information = jnp.where(enough[:, None] & enough, information, raw)
     return only_where(enough, jnp.sqrt(jnp.diag(jnp.linalg.inv(information))) / units), gain

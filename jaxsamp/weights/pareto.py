@@ -18,7 +18,8 @@ def pareto_k(log_weights: np.ndarray) -> float:
         return 0.0
     # The fit divides by zero at ties, so each run of them is spread down to the value below.
     levels, counts = np.unique(live, return_counts=True)
-    untied = np.interp(np.arange(1, len(live) + 1), np.cumsum(counts), levels)
+    ranks, lowest = np.cumsum(np.r_[0, counts]), levels[0] - 1e-6
+    untied = np.interp(np.arange(1, len(live) + 1), ranks, np.r_[lowest, levels])
     with np.errstate(all="ignore"):
         k = float(stats.psislw(-untied)[1])
     return np.inf if np.isnan(k) else k

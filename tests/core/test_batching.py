@@ -47,7 +47,9 @@ def test_mistakes():
 
 
 SETUP = """
-    import json, sys, jax, numpy as np
+    import json, os, sys, jax, numpy as np
+    if hasattr(os, "sched_setaffinity"):  # undo the test worker's pinning
+        os.sched_setaffinity(0, range(os.cpu_count()))
     devices, rank, hosts, port = map(int, sys.argv[1:])
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 import jaxsamp as js
 from jaxsamp.distributions import Normal
-from tests.exact import approx, keys
+from tests.exact import approx, assert_same, keys
 from tests.models import Y, linear
 
 centre = 0.0
@@ -155,3 +155,36 @@ def test_a_partial_sees_a_rebound_attribute_or_entry(key):
     for target.centre, settings["shift"] in ((0.0, 0.0), (2.0, 0.0), (2.0, -1.0)):
         sample = js.importance_sample(key, Partial(target.log_density), Normal(0, 4), 20_000)
         assert sample.mean == approx(target.centre + settings["shift"], abs=0.1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_our_compiler_options_change_no_elementary_function(dtype):
+    names = [
+        "arctan",
+        "arcsin",
+        "arcsinh",
+        "sin",
+        "cos",
+        "tan",
+        "sinh",
+        "tanh",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "sqrt",
+        "cbrt",
+    ]
+    functions = [getattr(jnp, name) for name in names] + [
+        jax.lax.erf,
+        jax.lax.erf_inv,
+        jax.lax.lgamma,
+    ]
+    functions += [jax.nn.sigmoid, lambda x: jnp.arctan2(x, 1 - x), lambda x: x**x]
+
+    def everything(x):
+        return [function(x) for function in functions]
+
+    with jax.enable_x64(dtype == "float64"):
+        x = np.linspace(0.01, 0.99, 203, dtype=dtype)
+        assert_same(js.map_runs(everything, x, chunk_size=203), everything(x), 1e-5)

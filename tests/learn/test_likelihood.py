@@ -83,6 +83,8 @@ def test_pound_dollar(reference, key):
 
     def exact(v):
         mu, phi, sigma = map(float, v)
+        if abs(phi) >= 1:
+            return -np.inf
         grid = np.linspace(-6, 4, 150)
         moves = stats.norm.pdf(grid, mu + phi * (grid[:, None] - mu), sigma) * (grid[1] - grid[0])
         belief, total = (

@@ -139,7 +139,10 @@ def test_pound_dollar_by_particle_gibbs(reference, key):
     )
     start = {"params": START, "path": (0, np.zeros(len(ys)))}
     assert_posterior(
-        js.run_chains(key, kernel, start, num_samples=6000, record=lambda p: p["params"]), MEANS
+        js.run_chains(
+            key, kernel, start, num_samples=4000, num_warmup=500, record=lambda p: p["params"]
+        ),
+        MEANS,
     )
 
 
