@@ -66,6 +66,8 @@ def draw(records: list[Record], path: Path) -> None:
     groups = {
         g: rows for (g,), rows in _grouped(records, "group").items() if len(_fastest(rows)) > 1
     }
+    # Groups that only compare our own interfaces are drawn if there is nothing else.
+    groups = {g: rows for g, rows in groups.items() if not all(map(_is_ours, rows))} or groups
     groups = groups or {g: rows for (g,), rows in _grouped(records, "group").items()}
     columns = min(len(groups), 3)
     count = -(-len(groups) // columns)
@@ -84,6 +86,7 @@ def draw(records: list[Record], path: Path) -> None:
             if name == group and work:
                 ax.axvline(work, color="grey", linestyle=":", label="crossover")
         ax.set(title=group, xlabel=members[0]["unit"], ylabel="a second")
+        ax.tick_params("x", which="minor", labelbottom=False)
         ax.legend(fontsize=7)
     for ax in axes.flat[len(groups) :]:
         ax.set_axis_off()

@@ -99,6 +99,7 @@ def _filter(
     if start is None:
         cloud = settings.start(initial_key, params, jax.tree.map(lambda u: u[0], inputs))
         first, status = jnp.zeros((), jnp.int32), cloud.weights.status
+        # The first weights are equal, but the score of their sum is part of the likelihood's.
         initial_score = tangent_only(cloud.weights.log_total)
     else:
         cloud = firm(as_cloud(start.particles.samples, start.particles.log_weights))

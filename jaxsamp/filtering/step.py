@@ -98,7 +98,6 @@ class Filter(Struct):
         particles, log_weights = tree.sample_each(
             key, lambda _: self.model.initial(params), None, self.num_particles, weigh
         )
-        # The weights add up to one, but the score of that sum is part of the likelihood's.
         return firm(as_cloud(particles, log_weights))
 
     def step(self, params: PyTree, cloud: Cloud, row: Row, noise: Noise) -> tuple[Cloud, jax.Array]:

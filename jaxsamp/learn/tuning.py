@@ -52,7 +52,8 @@ class Tuner(Ascent):
         return tuned._replace(proposal=Partial(_member, family, tuned.params))
 
     def finish(self, key: Key, end: Progress, trace: Trace, notes: None) -> Tuned:
-        # Some parameters may be idle, as in a neural network, but not all.
+        # Some parameters may be idle, as in a neural network, but not all,
+        # unless the ESS shows that the start was already the target.
         flat = {Status.ZERO_GRADIENT: ~end.carry.has_slope.any() & (trace.objective[-1] < 0.999)}
         end = end._replace(status=first_failure(flat, end.status))
         return Tuned(self.average(end, trace, _AVERAGED), trace, end.status, end.failed_step)
