@@ -47,13 +47,23 @@ def test_pmmh_is_exact_with_few_particles(options, moments, key):
 
 
 @pytest.mark.parametrize("options", [{}, {"proposal": linear_guide}, {"ess_threshold": 0.6}])
-def test_particle_gibbs_is_exact_with_three_particles(options, moments, key):
+def test_paths_are_exact_across_gaps_with_three_particles(options, key):
+    ys = np.array([np.nan, np.nan, 3.0, np.nan, np.nan, -1.0, 0.0])
+    kernel = js.gibbs({"path": js.path_update(linear, ys, num_particles=3, **options)})
+    start = {"params": 0.9, "path": (0, np.zeros(7))}
+    run = js.check(js.run_chains(key, kernel, start, num_samples=2000, num_chains=64))
+    states, (mean, variance) = run.samples["path"][1], linear_exact(0.9, ys).smoothed
+    assert_mean(states.mean(1), mean)
+    assert_mean(((states - mean) ** 2).mean(1), variance)
+
+
+def test_particle_gibbs_is_exact_with_three_particles(moments, key):
     def log_density(p):
         return log_prior(p["params"]) + linear.log_joint(p["params"], p["path"], YS, INPUTS)
 
     kernel = js.gibbs(
         {
-            "path": js.path_update(linear, YS, inputs=INPUTS, num_particles=3, **options),
+            "path": js.path_update(linear, YS, inputs=INPUTS, num_particles=3),
             "params": js.mcmc_update(js.slice_sampler, log_density),
         }
     )
