@@ -16,7 +16,8 @@ from jaxsamp.learn.augmentation import data_augmentation
 from jaxsamp.learn.em import monte_carlo_em, stochastic_em
 from jaxsamp.learn.iterated import iterated_filtering
 from jaxsamp.learn.likelihood import maximize_likelihood
-from jaxsamp.learn.particle_mcmc import path_update, pmmh
+from jaxsamp.learn.particle_gibbs import path_update
+from jaxsamp.learn.pmmh import pmmh
 from jaxsamp.learn.tune_filter import tune_filter_proposal
 from jaxsamp.learn.tune_importance import tune_importance_proposal
 from jaxsamp.learn.tune_metropolis import tune_metropolis_proposal

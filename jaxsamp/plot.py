@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsamp.core.arrays import PyTree, named_leaves
 from jaxsamp.core.extras import require
-from jaxsamp.core.status import check
+from jaxsamp.core.status import check, require_one
+from jaxsamp.core.trees import PyTree, first_row, flatten, scalar_names
 from jaxsamp.weights.sample import WeightedSample
 
 __all__ = ["ess", "states", "trace", "weighted_sample"]
@@ -31,7 +31,7 @@ def states(
         ax: where to draw.
         **style: for matplotlib's `plot`.
     """
-    _require_one(result)
+    require_one(result)
     mean, variance = (_column(x, component) for x in (result.mean, result.variance))
     times, ax = _times(times, mean), _axes(ax)
     (line,) = ax.plot(times, mean, **style)
@@ -43,7 +43,7 @@ def states(
 
 def ess(result: Any, *, times: Any = None, ax: Any = None, **style: Any) -> Any:
     """A filter's effective sample size at each row, as a share of its particles."""
-    _require_one(result)
+    require_one(result)
     shares, ax = np.asarray(result.ess) / len(result.final.particles.log_weights), _axes(ax)
     ax.plot(_times(times, shares), shares, **style)
     ax.set(ylabel="ESS / particles", ylim=(0, 1.05))
@@ -70,7 +70,7 @@ def weighted_sample(
         **style: for matplotlib's `hist`.
     """
     sample = sample if isinstance(sample, WeightedSample) else WeightedSample(sample)
-    _require_one(sample)
+    require_one(sample)
     values, ax = _column(check(sample).samples, component), _axes(ax)
     span = np.asarray(WeightedSample(values, sample.log_weights).quantile([0.001, 0.999]), float)
     style = {"alpha": 0.5, "label": "sample"} | style
@@ -89,15 +89,14 @@ def weighted_sample(
 
 def trace(fit: Any, *, objective: bool = False, ax: Any = None, **style: Any) -> Any:
     """A fit's parameters at each step, or its objective."""
-    _require_one(fit)
+    require_one(fit)
     ax = _axes(ax)
     if objective:
         ax.plot(fit.trace.objective, **style)
     else:
-        for name, rows in named_leaves(fit.trace.params):
-            for index in np.ndindex(rows.shape[1:]):
-                label = name + (str(list(index)) if index else "")
-                ax.plot(np.asarray(rows)[(..., *index)], **({"label": label} | style))
+        columns = np.asarray(jax.vmap(flatten)(fit.trace.params)).T
+        for name, column in zip(scalar_names(first_row(fit.trace.params)), columns, strict=True):
+            ax.plot(column, **({"label": name} | style))
         if len(ax.lines) <= 12:
             ax.legend()
     ax.set(xlabel="step", ylabel="objective" if objective else "parameter")
@@ -110,11 +109,6 @@ def _axes(ax: Any) -> Any:
 
 def _times(times: Any, rows: np.ndarray) -> Any:
     return np.arange(1, len(rows) + 1) if times is None else times
-
-
-def _require_one(result: Any) -> None:
-    if np.ndim(result.status):
-        raise ValueError("This is a batch. Pick one run, as in jax.tree.map(lambda x: x[0], runs).")
 
 
 def _column(rows: PyTree, component: Pick | None) -> np.ndarray:

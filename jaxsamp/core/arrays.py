@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-PyTree = Any
+from jaxsamp.core.trees import PyTree, shapes
 
-# Integers have no NaN, so a count drawn with invalid parameters takes this value.
-INVALID_COUNT = -(10**9)
 _ADD_AXIS = "Add a missing axis with x[None]."
 
 
@@ -110,11 +108,6 @@ def leading_size(tree: PyTree, name: str, fix: str = _ADD_AXIS) -> int:
     return sizes.pop()[0]
 
 
-def shapes(tree: PyTree) -> PyTree:
-    """The shape of each leaf, for messages and comparisons."""
-    return jax.tree.map(jnp.shape, tree)
-
-
 def require_like(draw: PyTree, variable: PyTree, name: str) -> None:
     """Raise unless `draw` can replace `variable` with no broadcasting."""
     if shapes(draw) != shapes(variable):
@@ -136,64 +129,15 @@ def as_scalar(value: Any, name: str) -> jax.Array:
     return as_floats(value)[0]
 
 
-def is_float(leaf: Any) -> bool:
-    """Whether an array, or the description of one, has a floating type."""
-    return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+def as_lengths(lengths: PyTree, name: str) -> PyTree:
+    """A positive number, or a pytree of them."""
+    lengths = as_arrays(lengths, name)
+    for leaf in jax.tree.leaves(lengths):
+        if not isinstance(leaf, jax.core.Tracer) and not np.all((leaf > 0) & np.isfinite(leaf)):
+            raise ValueError(f"{name} must be positive and finite, and got {lengths}.")
+    return lengths
 
 
-def is_invalid(draw: PyTree) -> jax.Array:
-    """Whether a draw holds a NaN, or the count that stands for one."""
-    flags = jnp.zeros((), bool)
-    for leaf in jax.tree.leaves(draw):
-        if is_float(leaf):
-            flags |= jnp.isnan(leaf).any()
-        elif jnp.issubdtype(leaf.dtype, jnp.signedinteger) and leaf.dtype.itemsize >= 4:
-            flags |= (leaf == INVALID_COUNT).any()
-    return flags
-
-
-def is_finite(tree: PyTree) -> jax.Array:
-    """Whether every number in a pytree is finite."""
-    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
-
-
-def invalid_value(dtype: Any) -> Any:
-    """What stands for "no value" in an array of this type."""
-    if jnp.issubdtype(dtype, jnp.signedinteger):
-        return max(INVALID_COUNT, jnp.iinfo(dtype).min)
-    return jnp.nan if jnp.issubdtype(dtype, jnp.floating) else np.zeros((), dtype)
-
-
-def only_where(valid: Any, tree: PyTree) -> PyTree:
-    """The pytree where `valid`, which spans leading axes, and NaN elsewhere."""
-    return select(valid, tree, jax.tree.map(lambda leaf: invalid_value(leaf.dtype), tree))
-
-
-def select(flag: Any, on_true: PyTree, on_false: PyTree) -> PyTree:
-    """`jnp.where` over pytrees, with a flag that spans leading axes."""
-
-    def choose(a: Any, b: Any) -> Any:
-        padding = (1,) * (jnp.ndim(a) - jnp.ndim(flag))
-        return a if a is b else jnp.where(jnp.reshape(flag, jnp.shape(flag) + padding), a, b)
-
-    return jax.tree.map(choose, on_true, on_false)
-
-
-def cast_like(tree: PyTree, model: PyTree) -> PyTree:
-    """The pytree in the types of `model`. A fraction that has to be a count becomes invalid."""
-
-    def cast(leaf: Any, like: Any) -> jax.Array:
-        converted = jnp.asarray(leaf).astype(like.dtype)
-        if is_float(leaf) and not is_float(like):
-            return only_where(converted == leaf, converted)
-        return converted
-
-    return jax.tree.map(cast, tree, model)
-
-
-def named_leaves(tree: PyTree) -> list[tuple[str, Any]]:
-    """Each leaf with its dotted path, or with "x" if the pytree is one array."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return [
-        (jax.tree_util.keystr(path, simple=True, separator=".") or "x", x) for path, x in leaves
-    ]
+def as_shape(shape: Any) -> tuple[int, ...]:
+    """A shape from a tuple, a list or one integer."""
+    return tuple(map(int, shape)) if isinstance(shape, tuple | list) else (shape.__index__(),)

@@ -15,8 +15,9 @@ from jax.sharding import PartitionSpec
 from tqdm.auto import tqdm
 
 from jaxsamp.core import devices, memory
-from jaxsamp.core.arrays import PyTree, as_count, as_rows, leading_size
+from jaxsamp.core.arrays import as_count, as_rows, leading_size
 from jaxsamp.core.programs import Program, executable, is_tracing, outermost_jit
+from jaxsamp.core.trees import PyTree, describe_row
 
 # On a CPU, arrays of this many elements stay in cache and still hide the cost of each operation.
 _CPU_ELEMENTS = 16_384
@@ -47,7 +48,7 @@ def map_runs(
         as_rows(arg, f"Argument {i + 1} of map_runs", _FIX) for i, arg in enumerate(batched_args)
     )
     num_runs = leading_size(args, "The arguments of map_runs", _FIX)
-    one_run = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), args)
+    one_run = describe_row(args)
     program = Program(fn, *one_run)
     memory.require_room(num_runs * memory.size_of(program.output))
     if chunk_size is not None:

@@ -16,10 +16,10 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxsamp.core.arrays import PyTree
 from jaxsamp.core.memory import require_room, size_of
 from jaxsamp.core.programs import Program, executable, is_tracing, outermost_jit
 from jaxsamp.core.slips import explained
+from jaxsamp.core.trees import PyTree
 
 F = TypeVar("F", bound=Callable[..., Any])
 

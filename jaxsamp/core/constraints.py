@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsamp.core.arrays import PyTree, as_array, as_floats
+from jaxsamp.core.arrays import as_array, as_floats
 from jaxsamp.core.struct import Struct, static
+from jaxsamp.core.trees import PyTree
 
 
 class Constraint(Struct):

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxsamp.core.arrays import PyTree
+from jaxsamp.core.trees import PyTree
 
 RUNS = "runs"
 

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxsamp.core.arrays import PyTree, is_float, leading_size
+from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.programs import Program, is_tracing
+from jaxsamp.core.trees import PyTree, describe_row, is_float
 
 
 @jax.custom_jvp
@@ -78,7 +79,7 @@ def shield(fn: Callable[[], tuple[PyTree, jax.Array]]) -> PyTree:
 
 def long_scan(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
     """`lax.scan`, whose reverse-mode memory grows as the square root of its length."""
-    row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
+    row = describe_row(rows)
     program = Program(step, carry, row)
 
     def by(scan: Callable[..., Any]) -> Callable[[Any], Any]:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsamp.core.arrays import PyTree
 from jaxsamp.core.loops import any_in_batch
+from jaxsamp.core.trees import PyTree
 
 Then = Callable[[jax.Array, jax.Array], jax.Array]
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from tqdm.auto import tqdm
 
-from jaxsamp.core.arrays import PyTree
 from jaxsamp.core.programs import is_tracing
+from jaxsamp.core.trees import PyTree
 
 _PIECE_SECONDS = 0.5
 _TRACED_PIECES = 20
@@ -63,11 +63,6 @@ def _iterate_traced(
         return advance(*carry, index * size, stop)
 
     return lax.fori_loop(0, -(-num_steps // size), piece, (trace, state))
-
-
-def firm(tree: PyTree) -> PyTree:
-    """The pytree with no weak types, so that a loop's state keeps one signature."""
-    return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.asarray(x).dtype), tree)
 
 
 @jax.custom_batching.custom_vmap

@@ -6,7 +6,7 @@ import math
 import jax
 import psutil
 
-from jaxsamp.core.arrays import PyTree
+from jaxsamp.core.trees import PyTree
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxsamp.core.arrays import PyTree
+from jaxsamp.core.trees import PyTree
 
 # XLA stops at 256-bit vectors unless told. That of JAX 0.10.2 gets `arctan` wrong on wider ones.
 _WIDEST = {"xla_cpu_prefer_vector_width": 512} if jax.__version_info__ >= (0, 12, 2) else None

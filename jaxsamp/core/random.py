@@ -119,9 +119,8 @@ def _fill(key: Key, shape: Shape, dtype: Any, transform: Callable[..., Any]) -> 
     index = lax.iota(jnp.uint32, (size + 1) // 2)
     halves = (flattened(pairs) if size < _SHORT else pairs)(*key_words(key), index)
     # Joined as rows, the halves are not fused into a gather that follows, which would be scalar.
-    return (halves[0] if size == 1 else jnp.hstack([x[None] for x in halves])[0, :size]).reshape(
-        shape
-    )
+    draws = halves[0] if size == 1 else jnp.hstack([x[None] for x in halves])[0, :size]
+    return draws.reshape(shape)
 
 
 def uniform_at(seed: jax.Array, offset: jax.Array, count: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxsamp.core.arrays import shapes
+from jaxsamp.core.trees import shapes
 
 _HINTS = {
     "positional argument": "It must take exactly these arguments.",

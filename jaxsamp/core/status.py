@@ -133,11 +133,11 @@ def check(result: T) -> T:
         SamplingError: naming the cause, the run and the step of the first failure.
     """
     parts = jax.tree.leaves(result, is_leaf=lambda part: isinstance(part, Result))
-    results = [part for part in parts if isinstance(part, Result)]
+    results: list[Any] = [part for part in parts if isinstance(part, Result)]
     if not results:
         raise TypeError(f"check needs a result with a status, and got {type(result).__name__}.")
     for part in results:
-        if isinstance(part.status, jax.core.Tracer):  # type: ignore[attr-defined]
+        if isinstance(part.status, jax.core.Tracer):
             raise TypeError(
                 "check cannot raise under jit or vmap: return the result, and check it."
             )
@@ -146,17 +146,28 @@ def check(result: T) -> T:
     return result
 
 
+def require_one(result: Any, rank: int = 0) -> None:
+    """Raise if `result` is a batch. The status of one result has this many axes."""
+    if np.ndim(result.status) != rank:
+        raise ValueError("This is a batch. Pick one run, as in jax.tree.map(lambda x: x[0], runs).")
+
+
+def either(before: Any, after: Any) -> jax.Array:
+    """The status `before` if that is a failure, and otherwise `after`."""
+    return jnp.where(before != 0, before, after)
+
+
 def first_failure(causes: Mapping[Status, Any], before: Any = Status.OK.value) -> jax.Array:
     """The status `before` if that is a failure, else the first of `causes` that holds, else OK."""
     status = jnp.zeros((), jnp.int32)
     for cause, holds in reversed(list(causes.items())):
         status = jnp.where(holds, cause.value, status)
-    return jnp.where(before != 0, before, status).astype(jnp.int32)
+    return either(before, status).astype(jnp.int32)
 
 
 def first_failed(statuses: jax.Array, before: Any = Status.OK.value) -> tuple[jax.Array, jax.Array]:
     """The first failure in a vector and its index, or OK and -1. One `before` counts as index 0."""
-    statuses = statuses.at[0].set(jnp.where(before != 0, before, statuses[0]))
+    statuses = statuses.at[0].set(either(before, statuses[0]))
     index = jnp.where(statuses.any(), jnp.argmax(statuses != 0), -1)
     return statuses[index], index
 

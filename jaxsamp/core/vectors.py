@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp.core import devices
-from jaxsamp.core.arrays import PyTree
+from jaxsamp.core.trees import PyTree
 
 _PIECE = 2**15
 

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxsamp.core.arrays import PyTree, as_count, as_floats, is_finite, is_float, only_where, select
+from jaxsamp.core.arrays import as_count, as_floats
 from jaxsamp.core.compiled import compiled
 from jaxsamp.core.gradients import without_gradient
 from jaxsamp.core.indexing import take
 from jaxsamp.core.random import Key, as_key
-from jaxsamp.direct.importance import LogDensity, check_pair, log_ratio
+from jaxsamp.core.trees import LogDensity, PyTree, is_finite, is_float, only_where, select
+from jaxsamp.direct.importance import log_ratio, require_pair
 from jaxsamp.distributions import tree
 from jaxsamp.weights.logspace import failure_of, peak_of
 
@@ -30,7 +31,7 @@ def find_log_bound(
     peak; `rejection_sample` reports one that it meets. The result is NaN if a density is.
     """
     key = as_key(key)
-    check_pair(log_density, proposal)
+    require_pair(log_density, proposal)
     return _find_log_bound(key, log_density, proposal, size=as_count(num_samples, "num_samples"))
 
 
@@ -69,9 +70,8 @@ def _find_log_bound(key: Key, log_density: LogDensity, proposal: PyTree, *, size
                 select(ok, slope, jax.tree.map(jnp.zeros_like, slope)), memory
             )
             ahead = jax.tree.map(jnp.subtract, shift, updates)
-            return (select(ok, ahead, safe), select(ok, shift, safe), memory), jnp.where(
-                ok, value, -jnp.inf
-            )
+            shift, safe = select(ok, (ahead, shift), (safe, safe))
+            return (shift, safe, memory), jnp.where(ok, value, -jnp.inf)
 
         zero = jax.tree.map(lambda x: jnp.zeros_like(as_floats(x)[0]), start)
         return lax.scan(step, (zero, zero, optimizer.init(zero)), length=_ASCENT_STEPS)[1].max()

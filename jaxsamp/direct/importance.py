@@ -1,21 +1,19 @@
 """Importance sampling."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core.arrays import PyTree, as_count, as_scalar, is_invalid
+from jaxsamp.core.arrays import as_count, as_scalar
 from jaxsamp.core.compiled import compiled
 from jaxsamp.core.gradients import void_gradient
 from jaxsamp.core.random import Key, as_key
 from jaxsamp.core.status import Status
+from jaxsamp.core.trees import LogDensity, PyTree, is_invalid
 from jaxsamp.distributions import tree
 from jaxsamp.weights.logspace import flag_invalid
 from jaxsamp.weights.sample import WeightedSample
-
-LogDensity = Callable[[PyTree], Any]
 
 
 def importance_sample(
@@ -30,12 +28,12 @@ def importance_sample(
         num_samples: how many to draw.
     """
     key = as_key(key)
-    check_pair(log_density, proposal)
+    require_pair(log_density, proposal)
     size = as_count(num_samples, "num_samples")
     return _importance_sample(key, log_density, proposal, num_samples=size)
 
 
-def check_pair(log_density: Any, proposal: Any) -> None:
+def require_pair(log_density: Any, proposal: Any) -> None:
     """Raise unless these are a function and a distribution, in that order."""
     if not callable(log_density) or tree.is_distribution(log_density):
         raise TypeError(

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from jaxsamp.core.arrays import as_floats, as_scalar, only_where
+from jaxsamp.core.arrays import as_floats, as_scalar, as_shape
 from jaxsamp.core.compiled import compiled, hold
 from jaxsamp.core.gradients import tangent_only
 from jaxsamp.core.random import Key, Shape, as_key, uniform
-from jaxsamp.distributions.base import as_shape
+from jaxsamp.core.trees import only_where
 
 Scalar = Callable[[jax.Array], Any]
 

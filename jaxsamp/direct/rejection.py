@@ -6,20 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import (
-    PyTree,
-    as_count,
-    as_floats,
-    only_where,
-    select,
-)
+from jaxsamp.core.arrays import as_count, as_floats
 from jaxsamp.core.compiled import compiled
 from jaxsamp.core.gradients import without_gradient
 from jaxsamp.core.indexing import put, running_sum
-from jaxsamp.core.loops import any_in_batch, firm
+from jaxsamp.core.loops import any_in_batch
 from jaxsamp.core.random import Key, as_key, uniform
 from jaxsamp.core.status import Result, Status, first_failure
-from jaxsamp.direct.importance import LogDensity, check_pair, log_ratio
+from jaxsamp.core.trees import LogDensity, PyTree, firm, only_where, select
+from jaxsamp.direct.importance import log_ratio, require_pair
 from jaxsamp.distributions import tree
 from jaxsamp.weights.logspace import failure_of, peak_of
 
@@ -70,7 +65,7 @@ def rejection_sample(
         min_acceptance_rate: give up, with a status, once the rate is clearly below this.
     """
     key = as_key(key)
-    check_pair(log_density, proposal)
+    require_pair(log_density, proposal)
     (log_bound,) = as_floats(log_bound)
     if log_bound.shape:
         raise ValueError(f"log_bound must be one number, and has shape {log_bound.shape}.")

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from jaxsamp.core.arrays import as_floats, as_scalar, only_where
+from jaxsamp.core.arrays import as_floats, as_scalar
 from jaxsamp.core.compiled import compiled
 from jaxsamp.core.gradients import tangent_only
 from jaxsamp.core.indexing import owners, take
+from jaxsamp.core.trees import only_where
 from jaxsamp.core.vectors import in_cache
 from jaxsamp.direct.inverse import Scalar, as_bounds
 

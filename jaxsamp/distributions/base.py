@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxsamp.core import random
-from jaxsamp.core.arrays import PyTree, as_arrays, as_floats, is_float
+from jaxsamp.core.arrays import as_arrays, as_floats, as_shape
 from jaxsamp.core.compiled import compiled, hold
 from jaxsamp.core.random import Key, Shape, as_key
 from jaxsamp.core.struct import Struct, static
+from jaxsamp.core.trees import PyTree, is_float
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -135,11 +136,6 @@ class Custom(Struct):
         if self.density is None:
             raise TypeError("This Custom distribution has no density: give it `log_prob`.")
         return self.density(x)
-
-
-def as_shape(shape: Any) -> Shape:
-    """A shape from a tuple, a list or one integer."""
-    return tuple(map(int, shape)) if isinstance(shape, tuple | list) else (shape.__index__(),)
 
 
 def guard(log_prob: jax.Array, x: jax.Array, inside: Any, valid: Any) -> jax.Array:

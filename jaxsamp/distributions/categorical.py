@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import INVALID_COUNT, as_floats
+from jaxsamp.core.arrays import as_floats
 from jaxsamp.core.random import Shape
+from jaxsamp.core.trees import INVALID_COUNT
 from jaxsamp.distributions.base import FromNoise, guard, is_positive
 
 # Up to this many values, unrolled comparisons beat a search.

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core.arrays import INVALID_COUNT, as_array, as_floats, is_float
+from jaxsamp.core.arrays import as_array, as_floats
 from jaxsamp.core.random import Key, Shape, fork
+from jaxsamp.core.trees import INVALID_COUNT, is_float
 from jaxsamp.distributions import count_draws
 from jaxsamp.distributions.base import Builtin, guard, is_positive
 from jaxsamp.distributions.gamma import Gamma

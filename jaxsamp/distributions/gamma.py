@@ -104,6 +104,5 @@ def _attempt(u: jax.Array, v: jax.Array, d: jax.Array) -> tuple[jax.Array, jax.A
     edge = jnp.maximum(2 * u - 1, jnp.finfo(u.dtype).epsneg - 1)
     t = math.sqrt(2) * lax.erf_inv(edge) * lax.rsqrt(9 * d)
     log_ratio = 3 * d * (jnp.log1p(t) - t + t**2 / 2 - t**3 / 3)
-    return jnp.where(t > -0.1, d + d * t * (3 + t * (3 + t)), d * (1 + t) ** 3), jnp.log(
-        v
-    ) < log_ratio
+    draws = jnp.where(t > -0.1, d + d * t * (3 + t * (3 + t)), d * (1 + t) ** 3)
+    return draws, jnp.log(v) < log_ratio

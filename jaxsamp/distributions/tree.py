@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import PyTree, as_array, as_arrays, is_float, shapes
+from jaxsamp.core.arrays import as_array, as_arrays
 from jaxsamp.core.gradients import refuse_gradient, tangent_only, without_gradient
 from jaxsamp.core.programs import Program
 from jaxsamp.core.random import Key, Shape, fork
+from jaxsamp.core.trees import PyTree, describe_row, is_float, shapes
 from jaxsamp.distributions.base import Builtin, Custom, FromNoise
 from jaxsamp.distributions.continuous import Normal
 
@@ -88,7 +89,7 @@ def sample_each(
     NumPyro's that did would give every row the same noise.
     """
     sources: list[Any] = []
-    row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), inputs)
+    row = describe_row(inputs)
     jax.eval_shape(lambda given: sources.append(noise_source(make(given))), row)
 
     def one(given: PyTree, noise: list[Any]) -> PyTree:

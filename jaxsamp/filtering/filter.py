@@ -7,14 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core.arrays import (
-    PyTree,
-    as_array,
-    is_float,
-    leading_size,
-)
+from jaxsamp.core.arrays import as_array, leading_size
 from jaxsamp.core.programs import is_tracing
 from jaxsamp.core.random import Key, as_key
+from jaxsamp.core.trees import PyTree, is_float
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.run import FilterResult, FilterState, run_filter
 from jaxsamp.filtering.step import as_filter
@@ -66,18 +62,17 @@ def particle_filter(
     if record is not None and not callable(record):
         raise TypeError(f"record must be a function of a WeightedSample, and got {record!r}.")
     if start is not None:
-        _check_start(start, settings.num_particles)
-    if num_rows is not None:
-        num_rows = _as_num_rows(num_rows, leading_size(observations, "observations"))
-    run: Callable[..., FilterResult] = functools.partial(run_filter, key, settings, params)
+        _require_start(start, settings.num_particles)
     length = leading_size(observations, "observations")
+    if num_rows is not None:
+        num_rows = _as_num_rows(num_rows, length)
+    run: Callable[..., FilterResult] = functools.partial(run_filter, key, settings, params)
+    whole = functools.partial(run, observations, inputs, record, start, num_rows)
     if is_tracing() or length * settings.num_particles <= 4 * _PIECE:
-        return run(observations, inputs, record, start, num_rows)
+        return whole()
 
+    jax.eval_shape(whole)  # raises if the result is too large
     # JAX cannot interrupt a computation, so a long one is a stream of short ones.
-    jax.eval_shape(
-        lambda: run(observations, inputs, record, start, num_rows)
-    )  # raises if too large
     size, pieces = -(-_PIECE // settings.num_particles), []
     for first in range(0, length, size):
         rows = jax.tree.map(lambda x, i=first: x[i : i + size], (observations, inputs))
@@ -101,7 +96,7 @@ def _join(pieces: list[FilterResult], size: int) -> FilterResult:
     )
 
 
-def _check_start(start: Any, num_particles: int) -> None:
+def _require_start(start: Any, num_particles: int) -> None:
     if not isinstance(start, FilterState):
         raise TypeError(f"start must be an earlier result's `final`, not {type(start).__name__}.")
     if (found := start.particles.log_weights.shape) != (num_particles,):

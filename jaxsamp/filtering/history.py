@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import PyTree, cast_like, leading_size
+from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.indexing import take
 from jaxsamp.core.random import Key
 from jaxsamp.core.status import Status, first_failed
+from jaxsamp.core.trees import PyTree, cast_like, first_row
 from jaxsamp.distributions import tree
 from jaxsamp.filtering.model import StateSpaceModel
 from jaxsamp.filtering.observations import Row
@@ -36,7 +37,7 @@ def run_history(
 ) -> History:
     """Filter all the rows. Given a `reference`, the first particle follows that path."""
     initial_key, key = jax.random.split(key)
-    cloud = settings.start(initial_key, params, jax.tree.map(lambda u: u[0], rows.inputs))
+    cloud = settings.start(initial_key, params, first_row(rows.inputs))
     first_status = cloud.weights.status
     if reference is not None:
         initial = cast_like(reference[0], cloud.particles)
@@ -75,9 +76,8 @@ def _pinned_step(
     log_weights = log_weights.at[0].add(jnp.where(arrivals[indices[0]] > -jnp.inf, 0, -jnp.inf))
     parents = take(cloud.particles, indices)
     broken = backward.status == Status.INVALID_DENSITY.value
-    return settings.move(params, parents, log_weights, row, noise.moving, pinned).failing(
-        broken, Status.INVALID_DENSITY
-    ), indices
+    cloud = settings.move(params, parents, log_weights, row, noise.moving, pinned)
+    return cloud.failing(broken, Status.INVALID_DENSITY), indices
 
 
 def transition_log_prob(model: StateSpaceModel, params: PyTree, inputs: PyTree) -> Any:

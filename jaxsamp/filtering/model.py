@@ -7,21 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import (
-    PyTree,
-    as_arrays,
-    as_count,
-    as_rows,
-    cast_like,
-    is_invalid,
-    leading_size,
-    require_like,
-)
+from jaxsamp.core.arrays import as_arrays, as_count, as_rows, leading_size, require_like
 from jaxsamp.core.compiled import compiled, hold
 from jaxsamp.core.random import Key, as_key, step_keys
 from jaxsamp.core.slips import require_arguments
 from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.struct import Struct
+from jaxsamp.core.trees import PyTree, cast_like, first_row, is_invalid
 from jaxsamp.distributions import tree
 from jaxsamp.filtering.observations import Row, observation_log_prob, prepare
 
@@ -139,17 +131,14 @@ def _simulate(
 ) -> Simulation:
     def step(state: PyTree, row: tuple[Key, PyTree]) -> tuple[PyTree, PyTree]:
         move_key, observe_key = jax.random.split(row[0])
-        state = cast_like(
-            tree.sample_unweighted(move_key, model.transition(params, state, row[1])), state
-        )
-        return state, (
-            state,
-            tree.sample_unweighted(observe_key, model.observation(params, state, row[1])),
-        )
+        moved = tree.sample_unweighted(move_key, model.transition(params, state, row[1]))
+        state = cast_like(moved, state)
+        seen = tree.sample_unweighted(observe_key, model.observation(params, state, row[1]))
+        return state, (state, seen)
 
     initial_key, key = jax.random.split(key)
     initial = tree.sample_unweighted(initial_key, model.initial(params))
-    initial = as_state(model, params, initial, jax.tree.map(lambda u: u[0], inputs))
+    initial = as_state(model, params, initial, first_row(inputs))
     states, observations = lax.scan(step, initial, (step_keys(key, 0, num_steps), inputs))[1]
     status = first_failure({Status.INVALID_DRAW: is_invalid((initial, states, observations))})
     return Simulation(initial, states, observations, status)
@@ -165,7 +154,7 @@ def _log_joint(
         return jnp.where(lossy, jnp.nan, jnp.where(move == -jnp.inf, move, move + seen))
 
     initial, states = path
-    require_like(jax.tree.map(lambda x: x[0], states), initial, "A row of the states")
+    require_like(first_row(states), initial, "A row of the states")
     earlier = jax.tree.map(lambda first, x: jnp.concatenate([first[None], x[:-1]]), initial, states)
     steps = jax.vmap(score)(earlier, states, prepare(observations, inputs))
     return tree.log_prob(model.initial(params), initial, "The initial state") + steps.sum()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core.arrays import PyTree, is_float
+from jaxsamp.core.trees import PyTree, is_float
 from jaxsamp.distributions import MultivariateNormal, tree
 
 

@@ -6,18 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core.arrays import (
-    PyTree,
-    leading_size,
-    only_where,
-    select,
-)
+from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.compiled import compiled
 from jaxsamp.core.gradients import long_scan, shield, tangent_only
-from jaxsamp.core.loops import firm
 from jaxsamp.core.random import Key
-from jaxsamp.core.status import Result, Status, first_failed, first_failure
+from jaxsamp.core.status import Result, Status, either, first_failed, first_failure
 from jaxsamp.core.struct import Struct
+from jaxsamp.core.trees import PyTree, firm, first_row, only_where, select
 from jaxsamp.filtering.observations import prepare
 from jaxsamp.filtering.step import Cloud, Filter, as_cloud, draw_noise
 from jaxsamp.weights.logspace import failure_mark, weighted_moments
@@ -97,14 +92,14 @@ def _filter(
 
     initial_key, key = jax.random.split(key)
     if start is None:
-        cloud = settings.start(initial_key, params, jax.tree.map(lambda u: u[0], inputs))
+        cloud = settings.start(initial_key, params, first_row(inputs))
         first, status = jnp.zeros((), jnp.int32), cloud.weights.status
         # The first weights are equal, but the score of their sum is part of the likelihood's.
         initial_score = tangent_only(cloud.weights.log_total)
     else:
         cloud = firm(as_cloud(start.particles.samples, start.particles.log_weights))
         first, status, initial_score = start.step, start.status, jnp.zeros(())
-        status = jnp.where(status != 0, status, cloud.weights.status)
+        status = either(status, cloud.weights.status)
     if num_rows is not None:
         status = first_failure({Status.INVALID_NUM_ROWS: active.sum() != num_rows}, status)
 
@@ -114,14 +109,11 @@ def _filter(
         weights = new.weights
         # A row that is missing has a likelihood of exactly 1, whatever the rounding.
         gain = jnp.where(row.is_empty, tangent_only(weights.log_total), weights.log_total)
-        kept = (
-            None if record is None else record(WeightedSample._of(new.particles, new.log_weights))
-        )
+        sample = WeightedSample._of(new.particles, new.log_weights)
+        kept = None if record is None else record(sample)
         estimates = gain, *weighted_moments(weights, new.particles), weights.ess, kept
-        return new if num_rows is None else select(is_active, new, cloud), (
-            weights.status,
-            estimates,
-        )
+        cloud = new if num_rows is None else select(is_active, new, cloud)
+        return cloud, (weights.status, estimates)
 
     cloud, (codes, estimates) = long_scan(
         step, cloud, (rows, draw_noise(key, first, length), active)

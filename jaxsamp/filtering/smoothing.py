@@ -13,13 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsamp.core.arrays import PyTree, as_count, only_where, promote, select
+from jaxsamp.core.arrays import as_count, promote
 from jaxsamp.core.compiled import compiled
 from jaxsamp.core.gradients import without_gradient
 from jaxsamp.core.indexing import put, take
 from jaxsamp.core.memory import require_room, size_of
 from jaxsamp.core.random import Key, as_key, fork, step_keys, uniform, unused
 from jaxsamp.core.status import Result, Status, first_failure
+from jaxsamp.core.trees import PyTree, only_where, select
 from jaxsamp.filtering.history import History, Path, run_history, transition_log_prob
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.observations import prepare

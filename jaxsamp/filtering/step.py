@@ -8,22 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import (
-    PyTree,
-    as_count,
-    cast_like,
-    is_float,
-    is_invalid,
-    require_like,
-    select,
-)
+from jaxsamp.core.arrays import as_count, require_like
+from jaxsamp.core.compiled import hold
 from jaxsamp.core.gradients import refuse_gradient, tangent_only, void_gradient
 from jaxsamp.core.indexing import take
-from jaxsamp.core.loops import any_in_batch, firm
+from jaxsamp.core.loops import any_in_batch
 from jaxsamp.core.random import Key, fork, step_keys, unused
 from jaxsamp.core.slips import require_arguments
 from jaxsamp.core.status import Status
 from jaxsamp.core.struct import Struct, static
+from jaxsamp.core.trees import PyTree, cast_like, firm, is_float, is_invalid, select
 from jaxsamp.distributions import Custom, tree
 from jaxsamp.filtering.model import StateSpaceModel, as_state
 from jaxsamp.filtering.observations import Row, observation_log_prob
@@ -86,6 +80,14 @@ class Filter(Struct):
     num_particles: int = static()
     least_log_fit: float | None = static(default=None)
     """If set, the log density of an impossible observation."""
+
+    def held(self) -> "Filter":
+        """The settings with functions that own compiled code, as a kernel's do."""
+        proposal, resampler = self.proposal, self.resampler
+        return self._replace(
+            proposal=proposal and hold(proposal, "proposal"),
+            resampler=hold(resampler, "resampler") if callable(resampler) else resampler,
+        )
 
     def start(self, key: Key, params: PyTree, inputs: PyTree) -> Cloud:
         """Draw the initial particles. `inputs` is any one row."""

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxsamp.core.arrays import PyTree, as_arrays
+from jaxsamp.core.arrays import as_arrays
 from jaxsamp.core.compiled import compiled, lasting
 from jaxsamp.core.random import Key, as_key
+from jaxsamp.core.trees import PyTree
 from jaxsamp.distributions import tree
 from jaxsamp.mcmc.chains import Chains, ChainsState, run_chains
 from jaxsamp.mcmc.gibbs import ExactUpdate, Gibbs

@@ -1,39 +1,31 @@
 """Monte Carlo EM (Wei and Tanner, 1990) and stochastic EM, which is that with one draw a step."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 from jax.tree_util import Partial
 
-from jaxsamp.core.arrays import (
-    PyTree,
-    as_arrays,
-    as_count,
-    as_scalar,
-    is_finite,
-    is_float,
-    only_where,
-    require_like,
-    select,
-)
+from jaxsamp.core.arrays import as_arrays, as_count, as_scalar, require_like
 from jaxsamp.core.random import Key
 from jaxsamp.core.status import Status, first_failed, first_failure
 from jaxsamp.core.struct import static
+from jaxsamp.core.trees import PyTree, is_finite, is_float, only_where
 from jaxsamp.learn import settling
-from jaxsamp.learn.loop import Fit, Method, Progress, Step, Trace, as_optimizer, run
+from jaxsamp.learn.ascent import as_optimizer
+from jaxsamp.learn.loop import Fit, FitState, Method, Step, Trace, run
+from jaxsamp.learn.m_step import minimize
+from jaxsamp.mcmc.batch import each_chain, start_chains
 from jaxsamp.mcmc.gibbs import ExactUpdate, KernelUpdate, Update
-from jaxsamp.mcmc.kernel import Kernel, State, each_chain, start_chains
+from jaxsamp.mcmc.kernel import Kernel, State
 from jaxsamp.mcmc.slice import slice_sampler
 
 LogJoint = Callable[[PyTree, PyTree], Any]
 
 _SETTLED = 0.5
 _BURN_IN = 30
-_MAX_M_STEPS = 30
 
 
 class EMFit(Fit):
@@ -126,18 +118,6 @@ def stochastic_em(
     )
 
 
-class _Search(NamedTuple):
-    """The state of a numerical M step."""
-
-    turn: Any
-    going: Any
-    free: jax.Array
-    memory: PyTree
-    best: jax.Array
-    least: jax.Array
-    first_slope: jax.Array
-
-
 class _EM(Method):
     """The carry is a batch of chains over the latent variables."""
 
@@ -180,9 +160,8 @@ class _EM(Method):
                 )
 
             def sweep(state: State) -> State:
-                return kernel.steps(jax.random.split(key, kernel.sweep_length(state)), None, state)[
-                    0
-                ]
+                keys = jax.random.split(key, kernel.sweep_length(state))
+                return kernel.steps(keys, None, state)[0]
 
             if not isinstance(self.e_step, Update):
                 return sweep(state), None
@@ -199,7 +178,13 @@ class _EM(Method):
         space, moved = self.space, self._draw(key, number, params, states)
         values = self._log_joints(params, moved.position)
         if self.m_step is None:
-            new, slope = self._maximize(params, moved.position, values)
+            # Differences keep the digits that a large density would lose.
+            new, slope = minimize(
+                lambda p: (values - self._log_joints(p, moved.position)).mean(),
+                params,
+                space,
+                self.optimizer,
+            )
         else:
             slope = jnp.ones(())
             new = as_arrays(self.m_step(moved.position, params))
@@ -216,39 +201,7 @@ class _EM(Method):
         notes = settling.movement(states.position, moved.position), slope
         return Step(new, moved, values.mean(), status, notes)
 
-    def _maximize(
-        self, params: PyTree, draws: PyTree, values: jax.Array
-    ) -> tuple[PyTree, jax.Array]:
-        """Raise the mean log joint density until it stops rising. Also gives its first slope."""
-        space = self.space
-
-        def loss(free: jax.Array) -> jax.Array:
-            # Differences keep the digits that a large density would lose.
-            return (values - self._log_joints(space.constrain(free * space.units()), draws)).mean()
-
-        line = optax.scale_by_backtracking_linesearch(30, decrease_factor=0.3, increase_factor=100)
-        optimizer = self.optimizer or optax.lbfgs(memory_size=5, linesearch=line)
-
-        def step(search: _Search) -> _Search:
-            value, slope = jax.value_and_grad(loss)(search.free)
-            extras = {} if self.optimizer else {"value": value, "grad": slope, "value_fn": loss}
-            updates, memory = optimizer.update(slope, search.memory, search.free, **extras)
-            best, least = select(
-                value <= search.least, (search.free, value), (search.best, search.least)
-            )
-            gains = jnp.abs(value - search.least) > 1e-6 + 1e-3 * jnp.abs(value)
-            going = (gains | (search.turn < 2)) & (search.turn < _MAX_M_STEPS)
-            first_slope = jnp.where(search.turn == 0, slope, search.first_slope)
-            return _Search(
-                search.turn + 1, going, search.free + updates, memory, best, least, first_slope
-            )
-
-        free, worst = space.release(params) / space.units(), jnp.full((), jnp.inf, values.dtype)
-        search = _Search(0, True, free, optimizer.init(free), free, worst, free)
-        search = lax.while_loop(lambda search: search.going, step, search)
-        return space.constrain(search.best * space.units()), search.first_slope
-
-    def finish(self, key: Key, end: Progress, trace: Trace, notes: PyTree) -> EMFit:
+    def finish(self, key: Key, end: FitState, trace: Trace, notes: PyTree) -> EMFit:
         space, draws = self.space, end.carry.position
         # A density so sharp that rounding the parameters changes it has collapsed onto its data.
         exact = space.ravel(end.params)
@@ -264,7 +217,6 @@ class _EM(Method):
 
         rows = self.tail(end, trace, _SETTLED)
         status = first_failure({Status.NOT_SETTLED: settling.is_drifting(rows)}, end.status)
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), space.position)
-        errors = space.unravel(only_where(end.status == 0, settling.error_of_mean(rows)), zeros)
+        errors = self.as_errors(only_where(end.status == 0, settling.error_of_mean(rows)))
         params = self.average(end, trace, _SETTLED)
         return EMFit(params, trace, status, end.failed_step, errors, draws)

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from jaxsamp.core.arrays import PyTree, is_finite, select
+from jaxsamp.core.matrices import apply, masked_factor, whiten
 from jaxsamp.core.random import Key, fork, normal
+from jaxsamp.core.trees import PyTree, first_row, flatten, is_finite, select
 from jaxsamp.distributions import Custom, tree
-from jaxsamp.distributions.multivariate import apply, masked_factor, whiten
 from jaxsamp.filtering.model import StateSpaceModel
 from jaxsamp.filtering.observations import Row, componentwise, observation_log_prob, prepare
 
@@ -43,9 +43,7 @@ def guide(model: StateSpaceModel, q: PyTree, p: PyTree, x: PyTree, u: PyTree, y:
     """The proposal with parameters `q`."""
     transition = model.transition(p, x, u)
     noisy = _Noisy(transition)
-    row = jax.tree.map(
-        lambda leaf: leaf[0], prepare(jax.tree.map(lambda leaf: leaf[None], y), None)
-    )
+    row = first_row(prepare(jax.tree.map(lambda leaf: leaf[None], y), None))
     # The other parts need some value in the observation's density. Any fixed one is valid.
     others = tree.sample(jax.random.key(0), transition)
 
@@ -114,9 +112,8 @@ class _Noisy:
 
     def noise(self, state: PyTree) -> jax.Array:
         values = self.structure.flatten_up_to(state)
-        return ravel_pytree(
-            {i: _whiten(part, values[i] - part.loc, None) for i, part in self.normals.items()}
-        )[0]
+        noise = {i: _whiten(part, values[i] - part.loc, None) for i, part in self.normals.items()}
+        return flatten(noise)
 
 
 def _whiten(part: Any, gap: jax.Array, seen: jax.Array | None) -> jax.Array:
@@ -137,16 +134,12 @@ def _quadratic(observation: Any, row: Row, point: jax.Array) -> tuple[jax.Array,
 
     def residuals(z: jax.Array) -> jax.Array:
         moved = list(map(componentwise, tree.split(observation(z))[0]))
-        return ravel_pytree(
-            [_whiten(parts[i], values[i] - moved[i].loc, seen[i]) for i in normals]
-        )[0]
+        return flatten([_whiten(parts[i], values[i] - moved[i].loc, seen[i]) for i in normals])
 
     def log_fit(z: jax.Array) -> jax.Array:
         moved = tree.split(observation(z))[0]
-        chosen = [[column[i] for i in rest] for column in (moved, values, seen)]
-        return observation_log_prob(
-            tuple(chosen[0]), Row(tuple(chosen[1]), tuple(chosen[2]), None)
-        )[0]
+        chosen, ys, masks = (tuple(column[i] for i in rest) for column in (moved, values, seen))
+        return observation_log_prob(chosen, Row(ys, masks, None))[0]
 
     slope, curvature = jnp.zeros_like(point), jnp.zeros(point.shape * 2, point.dtype)
     if normals:

@@ -11,15 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core.arrays import PyTree, leading_size
+from jaxsamp.core.arrays import as_lengths, leading_size
 from jaxsamp.core.random import Key
 from jaxsamp.core.status import Status, first_failure
+from jaxsamp.core.trees import PyTree, first_row, flatten
 from jaxsamp.distributions import Normal, tree
 from jaxsamp.filtering.model import StateSpaceModel, as_problem, as_state
 from jaxsamp.filtering.run import FilterState, run_filter
 from jaxsamp.filtering.step import Filter, as_filter
-from jaxsamp.learn.loop import Fit, Method, Progress, Step, Trace, flatten, run
-from jaxsamp.mcmc.continuous import as_lengths
+from jaxsamp.learn.loop import Fit, FitState, Method, Step, Trace, run
 from jaxsamp.weights.resampling import Resampler
 from jaxsamp.weights.sample import WeightedSample
 
@@ -102,7 +102,7 @@ class _Iterated(Method):
             return lambda _, x, *given: (walk(x[0]), move(at(x[0]), x[1], *given))
 
         def first_state(free: PyTree, _: PyTree, state: PyTree) -> PyTree:
-            return as_state(model, at(free), state, jax.tree.map(lambda u: u[0], self.inputs))
+            return as_state(model, at(free), state, first_row(self.inputs))
 
         walk_key, initial_key, filter_key, swarm_key = jax.random.split(key, 4)
         size = self.settings.num_particles
@@ -127,7 +127,7 @@ class _Iterated(Method):
         value = jnp.where(result.log_likelihood > _IMPOSSIBLE / 2, result.log_likelihood, -jnp.inf)
         return Step(at(final.mean[0]), swarm, value, result.status)
 
-    def finish(self, key: Key, end: Progress, trace: Trace, notes: Any) -> Fit:
+    def finish(self, key: Key, end: FitState, trace: Trace, notes: Any) -> Fit:
         last = trace.objective[-1 - int(_AVERAGED * self.num_steps) :]
         end = end._replace(
             status=first_failure({Status.ZERO_WEIGHTS: (last == -jnp.inf).all()}, end.status)

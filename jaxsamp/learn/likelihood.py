@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import PyTree, leading_size, only_where
+from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.random import Key
-from jaxsamp.core.status import Status, first_failed, first_failure
+from jaxsamp.core.status import Status, either, first_failed, first_failure
+from jaxsamp.core.trees import PyTree, only_where
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.run import FilterResult, run_filter
 from jaxsamp.filtering.step import Filter, as_filter
-from jaxsamp.learn.loop import Ascent, Fit, Gradient, Progress, Trace, as_optimizer, run
+from jaxsamp.learn.ascent import Ascent, Gradient, as_optimizer
+from jaxsamp.learn.loop import Fit, FitState, Trace, run
 from jaxsamp.weights.logspace import normalize
 from jaxsamp.weights.resampling import Resampler
 
@@ -92,7 +94,7 @@ class _Likelihood(Ascent):
         (value, status), direction = jax.value_and_grad(objective, has_aux=True)(free)
         return Gradient(direction, value, status)
 
-    def finish(self, key: Key, end: Progress, trace: Trace, notes: None) -> LikelihoodFit:
+    def finish(self, key: Key, end: FitState, trace: Trace, notes: None) -> LikelihoodFit:
         space = self.space
         flat = {Status.ZERO_GRADIENT: ~end.carry.has_slope.all()}
         end = end._replace(status=first_failure(flat, end.status))
@@ -111,10 +113,9 @@ class _Likelihood(Ascent):
         errors, gain = _from_scores(jnp.where(ok[:, None, None], scores, 0), ok.sum())
         lost = jnp.where(2 * ok.sum() < count, first_failed(codes)[0], 0)
         unsettled = {Status.NOT_SETTLED: ~(gain <= 2 + len(errors) / 2)}
-        status = first_failure(unsettled, jnp.where(end.status != 0, end.status, lost))
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), space.position)
+        status = first_failure(unsettled, either(end.status, lost))
         found = (end.status == 0) & (lost == 0)
-        errors = space.unravel(only_where(found, errors), zeros)
+        errors = self.as_errors(only_where(found, errors))
         params = space.unravel(only_where(found, space.ravel(params)), params)
         value = jnp.where(found, normalize(values).log_mean, -jnp.inf)
         return LikelihoodFit(params, trace, status, end.failed_step, errors, value)

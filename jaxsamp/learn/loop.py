@@ -1,27 +1,19 @@
-"""The loop that every fit runs, and the optax step inside those that follow a gradient."""
+"""The loop that every fit runs."""
 
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 
-from jaxsamp.core.arrays import (
-    PyTree,
-    as_count,
-    cast_like,
-    invalid_value,
-    is_finite,
-    only_where,
-    select,
-)
-from jaxsamp.core.compiled import compiled, recall, stage
+from jaxsamp.core.arrays import as_count
+from jaxsamp.core.compiled import compiled, stage
 from jaxsamp.core.constraints import FreeSpace
-from jaxsamp.core.loops import firm, iterate
+from jaxsamp.core.loops import iterate
 from jaxsamp.core.random import Key, as_key
 from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.struct import Struct, static
+from jaxsamp.core.trees import PyTree, cast_like, firm, invalid_value, is_finite, only_where, select
 
 
 class Trace(NamedTuple):
@@ -44,7 +36,7 @@ class Fit(Result):
     _shown: ClassVar[tuple[str, ...]] = ("params",)
 
 
-class Progress(NamedTuple):
+class FitState(NamedTuple):
     """Where a fit stands between steps."""
 
     params: PyTree
@@ -85,17 +77,22 @@ class Method(Struct):
         """One step."""
         raise NotImplementedError
 
-    def finish(self, key: Key, end: Progress, trace: Trace, notes: PyTree) -> Any:
+    def finish(self, key: Key, end: FitState, trace: Trace, notes: PyTree) -> Any:
         """The result."""
         raise NotImplementedError
 
-    def average(self, end: Progress, trace: Trace, share: float) -> PyTree:
+    def average(self, end: FitState, trace: Trace, share: float) -> PyTree:
         """The mean of the parameters over the last `share` of the steps, or NaN after a failure."""
         space = self.space
         mean = self.tail(end, trace, share).mean(0)
         return space.unravel(only_where(end.status == 0, mean), space.position)
 
-    def tail(self, end: Progress, trace: Trace, share: float) -> jax.Array:
+    def as_errors(self, errors: jax.Array) -> PyTree:
+        """The errors of the free parameters in the shape of all, with zero for those fixed."""
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), self.space.position)
+        return self.space.unravel(errors, zeros)
+
+    def tail(self, end: FitState, trace: Trace, share: float) -> jax.Array:
         """The free parameters after each of the last `share` of the steps, as rows."""
         rows = jnp.concatenate(
             [jax.vmap(self.space.ravel)(trace.params), self.space.ravel(end.params)[None]]
@@ -112,7 +109,7 @@ def run(key: Key, method: Method, progress: bool) -> Any:
 
 
 @compiled
-def _begin(key: Key, method: Method) -> tuple[PyTree, Progress]:
+def _begin(key: Key, method: Method) -> tuple[PyTree, FitState]:
     params = firm(method.space.position)
     carry = firm(method.begin(jax.random.fold_in(key, 0)))
     status = first_failure({Status.BAD_START: ~is_finite(method.space.release(params))})
@@ -121,18 +118,18 @@ def _begin(key: Key, method: Method) -> tuple[PyTree, Progress]:
         lambda x: jnp.full((method.num_steps, *x.shape), invalid_value(x.dtype), x.dtype),
         (Trace(params, step.objective), step.notes),
     )
-    return log, firm(Progress(params, carry, status, jnp.where(status == 0, -1, 0)))
+    return log, firm(FitState(params, carry, status, jnp.where(status == 0, -1, 0)))
 
 
 def _advance(
-    key: Key, method: Method, log: PyTree, state: Progress, start: jax.Array, stop: jax.Array
-) -> tuple[PyTree, Progress]:
-    def one(number: jax.Array, both: tuple[PyTree, Progress]) -> tuple[PyTree, Progress]:
+    key: Key, method: Method, log: PyTree, state: FitState, start: jax.Array, stop: jax.Array
+) -> tuple[PyTree, FitState]:
+    def one(number: jax.Array, both: tuple[PyTree, FitState]) -> tuple[PyTree, FitState]:
         log, state = both
         step_key = jax.random.fold_in(jax.random.fold_in(key, 1), number)
         step = method.advance(step_key, number, state.params, state.carry)
         status = first_failure({Status.DIVERGED: ~is_finite(step.params)}, step.status)
-        new = Progress(step.params, step.carry, status, jnp.where(status == 0, -1, number))
+        new = FitState(step.params, step.carry, status, jnp.where(status == 0, -1, number))
         entry = only_where(state.status == 0, (Trace(state.params, step.objective), step.notes))
         log = jax.tree.map(lambda rows, row: rows.at[number].set(row), log, entry)
         return log, select(state.status == 0, cast_like(new, state), state)
@@ -141,92 +138,5 @@ def _advance(
 
 
 @compiled
-def _finish(key: Key, method: Method, log: PyTree, state: Progress) -> Any:
+def _finish(key: Key, method: Method, log: PyTree, state: FitState) -> Any:
     return method.finish(jax.random.fold_in(key, 2), state, *log)
-
-
-def as_optimizer(optimizer: Any) -> Any:
-    """An optax optimiser, or None, in a form that owns its compiled code."""
-    if optimizer is None:
-        return None
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"optimizer must be one of optax's, such as optax.adam(0.05), not {optimizer!r}."
-        )
-    return optax.GradientTransformation(recall(optimizer.init), recall(optimizer.update))
-
-
-class Gradient(NamedTuple):
-    """A noisy direction of ascent, shaped like the parameters."""
-
-    direction: PyTree
-    objective: jax.Array
-    status: jax.Array
-    carry: PyTree = None
-
-
-class _Climb(NamedTuple):
-    free: PyTree
-    memory: PyTree
-    has_slope: jax.Array
-    inner: PyTree
-
-
-class Ascent(Method):
-    """Stochastic gradient ascent on the unconstrained scale.
-
-    The optimiser sees a pytree like the parameters, with None for those that are fixed.
-    """
-
-    optimizer: Any
-
-    learning_rate: ClassVar[float]
-    """The first rate of the default optimiser."""
-
-    def max_norm(self) -> float:
-        """Where the default optimiser clips a gradient."""
-        raise NotImplementedError
-
-    def gradient(
-        self, key: Key, number: jax.Array, at: Any, free: PyTree, carry: PyTree
-    ) -> Gradient:
-        """The gradient in `free`, where `at(free)` gives the parameters."""
-        raise NotImplementedError
-
-    def first_carry(self, key: Key) -> PyTree:
-        """What `gradient` keeps between steps."""
-        return None
-
-    def _optimizer(self) -> Any:
-        if self.optimizer is not None:
-            return self.optimizer
-        # Clipping and a short memory let the steps recover from a poor start's huge gradients.
-        rate = optax.cosine_decay_schedule(self.learning_rate, self.num_steps, alpha=0.01)
-        return optax.chain(
-            optax.clip_by_global_norm(self.max_norm()), optax.adam(rate, b1=0.8, b2=0.95)
-        )
-
-    def begin(self, key: Key) -> _Climb:
-        space = self.space
-        vector = space.release(space.position)
-        free = space.as_tree(vector / space.units())
-        return _Climb(
-            free, self._optimizer().init(free), jnp.zeros(vector.shape, bool), self.first_carry(key)
-        )
-
-    def advance(self, key: Key, number: jax.Array, params: PyTree, carry: _Climb) -> Step:
-        def at(free: PyTree) -> PyTree:
-            return self.space.constrain(flatten(free) * self.space.units())
-
-        gradient = self.gradient(key, number, at, carry.free, carry.inner)
-        descent = jax.tree.map(jnp.negative, gradient.direction)
-        updates, memory = self._optimizer().update(descent, carry.memory, carry.free)
-        free = optax.apply_updates(carry.free, updates)
-        status = first_failure({Status.DIVERGED: ~is_finite((descent, free))}, gradient.status)
-        carry = _Climb(free, memory, carry.has_slope | (flatten(descent) != 0), gradient.carry)
-        return Step(at(free), carry, gradient.objective, status)
-
-
-def flatten(tree: PyTree) -> jax.Array:
-    """All the leaves of a pytree as one vector."""
-    return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)])

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core.arrays import PyTree, is_float
+from jaxsamp.core.trees import PyTree, is_float
 
 _FEWEST = 10
 _BATCHES = 5

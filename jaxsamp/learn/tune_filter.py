@@ -8,18 +8,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from jaxsamp.core.arrays import PyTree, as_arrays, leading_size, select, shapes
+from jaxsamp.core.arrays import as_arrays, leading_size
 from jaxsamp.core.compiled import compiled
 from jaxsamp.core.indexing import take
 from jaxsamp.core.random import Key
 from jaxsamp.core.status import first_failed
+from jaxsamp.core.trees import PyTree, first_row, select, shapes
 from jaxsamp.distributions import tree
 from jaxsamp.filtering.model import StateSpaceModel, as_problem, as_state
 from jaxsamp.filtering.observations import Row, prepare
 from jaxsamp.filtering.run import run_filter
 from jaxsamp.filtering.step import Cloud, Filter, Noise, as_filter, draw_noise
+from jaxsamp.learn.ascent import Gradient, as_optimizer
 from jaxsamp.learn.guide import first_guide, guide
-from jaxsamp.learn.loop import Gradient, Progress, Trace, as_optimizer, run
+from jaxsamp.learn.loop import FitState, Trace, run
 from jaxsamp.learn.tuning import Tuned, Tuner, as_family, inclusive_kl
 from jaxsamp.weights.resampling import Resampler
 
@@ -155,28 +157,23 @@ class _FilterTuner(Tuner):
             return (cloud, total), (cloud.weights.ess, cloud.weights.status)
 
         initial_key, key = jax.random.split(key)
-        cloud = settings.start(initial_key, params, jax.tree.map(lambda u: u[0], rows.inputs))
+        cloud = settings.start(initial_key, params, first_row(rows.inputs))
         noise = draw_noise(key, 0, leading_size(rows, "observations"))
         (_, total), (ess, codes) = lax.scan(step, (cloud, zeros), (rows, noise))
         direction = jax.tree.map(lambda x: x / len(ess), total)
         status = first_failed(codes, cloud.weights.status)[0]
         return Gradient(direction, ess.mean() / settings.num_particles, status)
 
-    def finish(self, key: Key, end: Progress, trace: Trace, notes: None) -> Tuned:
+    def finish(self, key: Key, end: FitState, trace: Trace, notes: None) -> Tuned:
         tuned = super().finish(key, end, trace, notes)
-
-        def log_likelihood(q: PyTree, number: jax.Array) -> jax.Array:
-            settings = self.settings._replace(proposal=self.bind(q))
-            series = self._series(number)
-            return run_filter(
-                jax.random.fold_in(key, number), settings, self.model_params, *series
-            ).log_likelihood
 
         # The likelihood is unbiased, so the noisier its estimate, the lower is the mean of its log.
         def trial(index: jax.Array) -> jax.Array:
-            return log_likelihood(
-                select(index % 2 == 0, tuned.params, self.space.position), index // 2
-            )
+            q, number = select(index % 2 == 0, tuned.params, self.space.position), index // 2
+            settings = self.settings._replace(proposal=self.bind(q))
+            trial_key = jax.random.fold_in(key, number)
+            result = run_filter(trial_key, settings, self.model_params, *self._series(number))
+            return result.log_likelihood
 
         after, before = lax.map(trial, jnp.arange(2 * _TRIAL_FILTERS)).reshape(-1, 2).T
         loss = before - after

@@ -5,12 +5,14 @@ from typing import Any
 
 import jax
 
-from jaxsamp.core.arrays import PyTree, as_arrays, as_count
+from jaxsamp.core.arrays import as_arrays, as_count
 from jaxsamp.core.random import Key
 from jaxsamp.core.struct import static
-from jaxsamp.direct.importance import LogDensity, importance_sample
+from jaxsamp.core.trees import LogDensity, PyTree
+from jaxsamp.direct.importance import importance_sample
 from jaxsamp.distributions import tree
-from jaxsamp.learn.loop import Gradient, as_optimizer, run
+from jaxsamp.learn.ascent import Gradient, as_optimizer
+from jaxsamp.learn.loop import run
 from jaxsamp.learn.tuning import Tuned, Tuner, as_family, inclusive_kl
 from jaxsamp.weights.logspace import normalize
 

@@ -7,15 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import PyTree, as_arrays, as_count, promote, select
+from jaxsamp.core.arrays import as_arrays, as_count, promote
 from jaxsamp.core.random import Key
 from jaxsamp.core.status import first_failed
 from jaxsamp.core.struct import static
+from jaxsamp.core.trees import LogDensity, PyTree, flatten, select
 from jaxsamp.distributions import tree
-from jaxsamp.learn.loop import Gradient, as_optimizer, flatten, run
+from jaxsamp.learn.ascent import Gradient, as_optimizer
+from jaxsamp.learn.loop import run
 from jaxsamp.learn.tuning import Tuned, Tuner, as_family
+from jaxsamp.mcmc.batch import start_chains
 from jaxsamp.mcmc.hastings import Hastings
-from jaxsamp.mcmc.kernel import LogDensity, State, start_chains
+from jaxsamp.mcmc.kernel import State
 from jaxsamp.weights.logspace import normalize
 
 
@@ -87,19 +90,16 @@ class _MetropolisTuner(Tuner):
             return jnp.minimum(jax.vmap(self._kernel(at(free)).log_ratio)(states, proposed), 0)
 
         chances = normalize(log_chances(free))
-        jumps = jax.vmap(flatten)(promote(proposed.position)) - jax.vmap(flatten)(
-            promote(states.position)
-        )
-        shares, log_size = _leverages(jumps, chances.normalized)
+        starts, ends = (jax.vmap(flatten)(promote(x.position)) for x in (states, proposed))
+        shares, log_size = _leverages(ends - starts, chances.normalized)
 
         def surrogate(free: PyTree) -> jax.Array:
             def log_prob(start: PyTree, end: PyTree) -> jax.Array:
                 return tree.log_prob(self.family(at(free), start), end)
 
             drawn = jax.vmap(log_prob)(states.position, proposed.position)
-            return (
-                (shares - shares.mean()) * drawn + shares * select(shares > 0, log_chances(free), 0)
-            ).sum()
+            accepted = select(shares > 0, log_chances(free), 0)
+            return ((shares - shares.mean()) * drawn + shares * accepted).sum()
 
         moved = jax.vmap(kernel.move)(noise, states)[0]
         objective = jnp.exp(log_size + chances.log_mean)

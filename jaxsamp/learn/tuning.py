@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from jaxsamp.core.arrays import PyTree, select
 from jaxsamp.core.compiled import lasting
 from jaxsamp.core.indexing import take
 from jaxsamp.core.random import Key
 from jaxsamp.core.status import Status, first_failure
-from jaxsamp.learn.loop import Ascent, Fit, Progress, Trace
+from jaxsamp.core.trees import PyTree, select
+from jaxsamp.learn.ascent import Ascent
+from jaxsamp.learn.loop import Fit, FitState, Trace
 from jaxsamp.weights.logspace import Weights
 
 _AVERAGED = 0.1
@@ -51,7 +52,7 @@ class Tuner(Ascent):
         family = lasting(self.family, "family")
         return tuned._replace(proposal=Partial(_member, family, tuned.params))
 
-    def finish(self, key: Key, end: Progress, trace: Trace, notes: None) -> Tuned:
+    def finish(self, key: Key, end: FitState, trace: Trace, notes: None) -> Tuned:
         # Some parameters may be idle, as in a neural network, but not all,
         # unless the ESS shows that the start was already the target.
         flat = {Status.ZERO_GRADIENT: ~end.carry.has_slope.any() & (trace.objective[-1] < 0.999)}
@@ -78,6 +79,5 @@ def inclusive_kl(
     coefficients = lax.stop_gradient(weights.normalized - baseline)
     # A draw that counts for nothing may hold anything, so the best one stands in for it.
     draws = select(coefficients != 0, draws, take(draws, jnp.argmax(weights.relative)))
-    return jax.grad(lambda free: (coefficients * jax.vmap(log_prob, (None, 0))(free, draws)).sum())(
-        free
-    )
+    log_probs = jax.vmap(log_prob, (None, 0))
+    return jax.grad(lambda free: (coefficients * log_probs(free, draws)).sum())(free)

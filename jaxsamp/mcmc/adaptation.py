@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import select
-from jaxsamp.distributions.multivariate import apply
-from jaxsamp.mcmc.kernel import CHAINS, Shared, pool
+from jaxsamp.core.matrices import apply
+from jaxsamp.core.trees import select
+from jaxsamp.mcmc.batch import CHAINS, pool
+from jaxsamp.mcmc.kernel import Shared
 
 # With more variables than this, only their scales are learnt.
 _MAX_DENSE = 100

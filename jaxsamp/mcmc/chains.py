@@ -8,26 +8,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp.core import devices
-from jaxsamp.core.arrays import PyTree, as_count, invalid_value, only_where, select
+from jaxsamp.core.arrays import as_count
 from jaxsamp.core.compiled import compiled, stage
 from jaxsamp.core.gradients import without_gradient
 from jaxsamp.core.indexing import take
 from jaxsamp.core.loops import iterate
 from jaxsamp.core.programs import is_tracing
 from jaxsamp.core.random import Key, as_key, step_keys
-from jaxsamp.core.status import Result, Status, first_failure
+from jaxsamp.core.status import Result, Status, first_failure, require_one
 from jaxsamp.core.struct import Struct
+from jaxsamp.core.trees import PyTree, invalid_value, only_where, select
 from jaxsamp.distributions import tree
 from jaxsamp.mcmc import diagnostics
-from jaxsamp.mcmc.kernel import (
-    Kernel,
-    State,
-    as_kernel,
-    chain_axes,
-    each_chain,
-    resume_chains,
-    start_chains,
-)
+from jaxsamp.mcmc.batch import chain_axes, each_chain, resume_chains, start_chains
+from jaxsamp.mcmc.foreign import as_kernel
+from jaxsamp.mcmc.kernel import Kernel, State
 
 _NO_GRADIENT = (
     "Cannot differentiate a Markov chain, since acceptance jumps. Use importance_sample, or "
@@ -79,10 +74,7 @@ class Chains(Result):
         return diagnostics.to_arviz(self._draws())
 
     def _draws(self) -> PyTree:
-        if self.status.ndim != 1:
-            raise ValueError(
-                "This is a batch. Pick one run, as in jax.tree.map(lambda x: x[0], runs)."
-            )
+        require_one(self, rank=1)
         return self.samples
 
 

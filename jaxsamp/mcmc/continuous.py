@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxsamp.core.arrays import PyTree, as_arrays, as_scalar, is_finite
+from jaxsamp.core.arrays import as_scalar
 from jaxsamp.core.constraints import FreeSpace
 from jaxsamp.core.random import Key
-from jaxsamp.core.status import Status, first_failure
-from jaxsamp.mcmc.kernel import Kernel, LogDensity, Shared, State, has_moved, is_broken, standing
+from jaxsamp.core.status import Status, either, first_failure
+from jaxsamp.core.trees import LogDensity, PyTree, has_moved, is_finite
+from jaxsamp.mcmc.kernel import Kernel, Shared, State, is_broken, standing
 
 
 class Point(NamedTuple):
@@ -62,7 +62,7 @@ class Continuous(Kernel):
     def _stand(self, state: State, free: jax.Array, key: Key | None) -> State:
         point = self.evaluate(state.position, free, key)
         status = first_failure({Status.BAD_START: ~is_finite(free)}, state.status)
-        status = standing(point.log_density, jnp.where(status != 0, status, point.status))
+        status = standing(point.log_density, either(status, point.status))
         return state._replace(status=status, log_density=point.log_density, inner=free)
 
     def is_flat(self, state: State) -> Any:
@@ -75,12 +75,3 @@ class Continuous(Kernel):
 def too_far(dtype: Any) -> float:
     """A distance that only an improper density allows. Its square is still finite."""
     return math.sqrt(jnp.finfo(dtype).max) / 100
-
-
-def as_lengths(lengths: PyTree, name: str) -> PyTree:
-    """A positive number, or a pytree of them."""
-    lengths = as_arrays(lengths, name)
-    for leaf in jax.tree.leaves(lengths):
-        if not isinstance(leaf, jax.core.Tracer) and not np.all((leaf > 0) & np.isfinite(leaf)):
-            raise ValueError(f"{name} must be positive and finite, and got {lengths}.")
-    return lengths

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsamp.core.arrays import INVALID_COUNT, PyTree, named_leaves
 from jaxsamp.core.extras import require
+from jaxsamp.core.trees import INVALID_COUNT, PyTree, named_leaves, scalar_names
 
 _LEVELS = (0.05, 0.5, 0.95)
 # The limits of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021).
@@ -35,7 +35,7 @@ class Summary:
     """What is wrong, in words. Empty if the chains have mixed."""
 
     def __repr__(self) -> str:
-        names = _scalar_names(self.mean)
+        names = scalar_names(self.mean)
         quantiles = [jax.tree.map(lambda q, i=i: q[i], self.quantiles) for i in range(len(_LEVELS))]
         columns = map(_flat, (self.mean, self.sd, *quantiles, self.mcse, self.ess, self.r_hat))
         formats = [".4g"] * 5 + [".2g", ".0f", ".3f"]
@@ -59,7 +59,7 @@ def summarize(samples: PyTree, outcome: str) -> Summary:
         mcse, ess, r_hat = jax.tree.transpose(
             jax.tree.structure(draws), None, jax.tree.map(_diagnose, draws)
         )
-    names, sizes, r_hats = np.array(_scalar_names(ess)), _flat(ess), _flat(r_hat)
+    names, sizes, r_hats = np.array(scalar_names(ess)), _flat(ess), _flat(r_hat)
     # Beside variables that move in a sound run, one that is the same everywhere is meant to be.
     constant = _flat(jax.tree.map(lambda x: np.ptp(x, (0, 1)) == 0, draws))
     undefined = np.isnan(r_hats) & ~(constant & (outcome == "OK") & ~constant.all())
@@ -110,11 +110,3 @@ def _as_floats(leaf: Any) -> np.ndarray:
 
 def _flat(tree: PyTree) -> np.ndarray:
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
-
-
-def _scalar_names(tree: PyTree) -> list[str]:
-    return [
-        name + (str(list(index)) if index else "")
-        for name, leaf in named_leaves(tree)
-        for index in np.ndindex(np.shape(leaf))
-    ]

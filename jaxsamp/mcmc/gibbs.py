@@ -7,13 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core.arrays import PyTree, cast_like, is_invalid, require_like
+from jaxsamp.core.arrays import require_like
 from jaxsamp.core.compiled import hold
 from jaxsamp.core.random import Key, fork
-from jaxsamp.core.status import Status, first_failure
+from jaxsamp.core.status import Status, either, first_failure
 from jaxsamp.core.struct import Struct, static
+from jaxsamp.core.trees import LogDensity, PyTree, cast_like, is_invalid
 from jaxsamp.distributions import tree
-from jaxsamp.mcmc.kernel import Info, Kernel, LogDensity, State, as_kernel, info
+from jaxsamp.mcmc.foreign import as_kernel
+from jaxsamp.mcmc.kernel import Info, Kernel, State, info
 
 Block = str | tuple[str, ...]
 Position = dict[str, PyTree]
@@ -107,9 +109,8 @@ class _Draw(Kernel):
 
     def move(self, noise: PyTree, state: State) -> tuple[State, Info]:
         draw = cast_like(self._arrange(tree.from_noise(self.distribution, noise)), state.position)
-        return State(
-            draw, first_failure({Status.INVALID_DRAW: is_invalid(draw)}, state.status)
-        ), info(1)
+        status = first_failure({Status.INVALID_DRAW: is_invalid(draw)}, state.status)
+        return State(draw, status), info(1)
 
     def _arrange(self, draw: PyTree) -> PyTree:
         if isinstance(self.block, str) or isinstance(draw, dict):
@@ -163,7 +164,8 @@ class Gibbs(Kernel):
 
         state = self._sweep(move, noise[0], noise[1], state)
         rates = jnp.stack([happened.acceptance_rate for happened in infos])
-        return state, Info(rates.mean(), sum(happened.num_capped for happened in infos), rates)  # type: ignore[arg-type]
+        num_capped = jnp.stack([happened.num_capped for happened in infos]).sum(dtype=jnp.int32)
+        return state, Info(rates.mean(), num_capped, rates)
 
     def num_blocks(self) -> int:
         return len(self.blocks)
@@ -191,7 +193,7 @@ class Gibbs(Kernel):
 
 def _gather(position: Position, status: Any, states: list[State]) -> State:
     for state in states:
-        status = jnp.where(status != 0, status, state.status)
+        status = either(status, state.status)
     return State(position, status, inner=tuple(states))
 
 

@@ -6,23 +6,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core.arrays import (
-    PyTree,
-    as_scalar,
-    cast_like,
-    is_finite,
-    is_float,
-    is_invalid,
-    require_like,
-    select,
-)
+from jaxsamp.core.arrays import as_scalar, require_like
 from jaxsamp.core.compiled import hold
 from jaxsamp.core.constraints import FreeSpace
 from jaxsamp.core.random import Key, fork, uniform
 from jaxsamp.core.status import Status, first_failure
+from jaxsamp.core.trees import (
+    LogDensity,
+    PyTree,
+    cast_like,
+    is_finite,
+    is_float,
+    is_invalid,
+    select,
+)
 from jaxsamp.distributions import tree
 from jaxsamp.mcmc.continuous import too_far
-from jaxsamp.mcmc.kernel import Info, Kernel, LogDensity, State, info, is_broken, standing
+from jaxsamp.mcmc.kernel import Info, Kernel, State, info, is_broken, standing
 
 
 def metropolis_hastings(

@@ -6,16 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import PyTree, select
+from jaxsamp.core.arrays import as_lengths
 from jaxsamp.core.compiled import hold
 from jaxsamp.core.constraints import FreeSpace
+from jaxsamp.core.matrices import apply
 from jaxsamp.core.random import Key, normal, unused
-from jaxsamp.core.status import Status, first_failure
-from jaxsamp.distributions.multivariate import apply
+from jaxsamp.core.status import Status, either, first_failure
+from jaxsamp.core.trees import LogDensity, PyTree, select
 from jaxsamp.mcmc import adaptation
 from jaxsamp.mcmc.adaptation import Walk
-from jaxsamp.mcmc.continuous import Continuous, as_lengths, too_far
-from jaxsamp.mcmc.kernel import Info, Kernel, LogDensity, State, info
+from jaxsamp.mcmc.continuous import Continuous, too_far
+from jaxsamp.mcmc.kernel import Info, Kernel, State, info
 
 
 def metropolis(
@@ -59,7 +60,7 @@ class Metropolis(Continuous):
         if self.step_size is not None:
             sizes = FreeSpace(self.constraints, state.position).ravel(self.step_size)
             return noise._replace(jump=sizes * noise.jump)
-        factor = state.tuning.factor  # type: ignore[union-attr]
+        factor = state.tuning.factor
         return noise._replace(
             jump=factor * noise.jump if factor.ndim == 1 else apply(factor, noise.jump)
         )
@@ -79,7 +80,7 @@ class Metropolis(Continuous):
         log_ratio = point.log_density - state.log_density
         accept = noise.log_uniform < log_ratio
         new = state._replace(position=point.position, log_density=point.log_density, inner=free)
-        status = jnp.where(state.status != 0, state.status, point.status)
+        status = either(state.status, point.status)
         chance = jnp.exp(jnp.minimum(log_ratio, 0)).astype(free.dtype)
         return select(accept, new, state)._replace(status=status), info(accept), chance
 
@@ -90,13 +91,13 @@ class Metropolis(Continuous):
 
         def move(state: State, given: tuple[jax.Array, _Noise]) -> tuple[State, None]:
             number, noise = unused(given)
-            plan = adaptation.Plan(state.tuning, step, num_warmup, number)  # type: ignore[arg-type]
+            plan = adaptation.Plan(state.tuning, step, num_warmup, number)
             state, _, chance = self.attempt(noise._replace(jump=plan.jump(noise.jump)), state)
             return state._replace(tuning=plan.rescaled(chance, state.status == 0)), None
 
         noise = jax.vmap(self._white_noise, (0, None))(jax.random.split(key, num_moves), state)
         state = lax.scan(move, state, (jnp.arange(num_moves), noise))[0]
-        plan = adaptation.Plan(state.tuning, step, num_warmup, 0)  # type: ignore[arg-type]
+        plan = adaptation.Plan(state.tuning, step, num_warmup, 0)
         walk = plan.reshaped(state.inner, state.status == 0)
         improper = ~(jnp.abs(walk.factor) < too_far(walk.factor.dtype)).all()
         status = first_failure({Status.IMPROPER_DENSITY: improper}, state.status)

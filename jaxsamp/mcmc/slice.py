@@ -10,16 +10,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import PyTree, as_count
+from jaxsamp.core.arrays import as_count, as_lengths
 from jaxsamp.core.compiled import hold
 from jaxsamp.core.constraints import FreeSpace
 from jaxsamp.core.indexing import put, take
-from jaxsamp.core.loops import any_in_batch, firm
+from jaxsamp.core.loops import any_in_batch
 from jaxsamp.core.random import Key, uniform, uniform_at
-from jaxsamp.core.status import Status, first_failure
+from jaxsamp.core.status import Status, either, first_failure
 from jaxsamp.core.struct import static
-from jaxsamp.mcmc.continuous import Continuous, as_lengths, too_far
-from jaxsamp.mcmc.kernel import Info, Kernel, LogDensity, Shared, State, Steps, info, pool
+from jaxsamp.core.trees import LogDensity, PyTree, firm, first_row
+from jaxsamp.mcmc.batch import pool
+from jaxsamp.mcmc.continuous import Continuous, too_far
+from jaxsamp.mcmc.kernel import Info, Kernel, Shared, State, Steps, info
 
 # The stage counts a chain's turns of shrinkage, from zero; these come before.
 _FRESH, _LEFT, _RIGHT = -3, -2, -1
@@ -86,7 +88,7 @@ class Slice(Continuous):
 
     def move(self, noise: jax.Array, state: State) -> tuple[State, Info]:
         state, steps = self._run(noise[None], 1, state)
-        return state, jax.tree.map(lambda x: x[0], steps.infos)
+        return state, first_row(steps.infos)
 
     def steps(self, keys: Key, count: Any, state: State) -> tuple[State, Steps]:
         noise = jax.vmap(self.noise, (0, None))(keys, state)
@@ -94,7 +96,7 @@ class Slice(Continuous):
 
     def warm_up(self, key: Key, state: State, step: jax.Array, num_warmup: int) -> State:
         new = super().warm_up(key, state, step, num_warmup)
-        widths = state.tuning.widths  # type: ignore[union-attr]
+        widths = state.tuning.widths
         # Three times the mean jump is about the width of a slice.
         seen = pool(3 * jnp.abs(new.inner - state.inner), new.status == 0, widths)
         weight = 1 / (4 + jnp.maximum(step - num_warmup // 2, 0).astype(widths.dtype))
@@ -119,23 +121,20 @@ class Slice(Continuous):
         # A constant density is still sampled, so that its caps can be seen.
         status = jnp.where(state.status == Status.IMPROPER_DENSITY.value, 0, state.status)
         machine = _Machine(
-            state.inner,
-            jnp.zeros_like(depth),
-            zero,
-            state.log_density,
-            zero,
-            zero,
-            zero,
-            none,
-            none + _FRESH,
-            none,
-            status,
+            free=state.inner,
+            log=jnp.zeros_like(depth),
+            log_density=state.log_density,
+            update=none,
+            stage=none + _FRESH,
+            capped=none,
+            status=status,
+            **dict.fromkeys(("current", "low", "high", "spare"), zero),
         )
         machine = lax.while_loop(lambda m: any_in_batch(going(m)), turn, firm(machine))
 
         vectors = jnp.concatenate([state.inner[None], machine.log.reshape(num_steps, size)])
         finished, numbers = machine.update // size, jnp.arange(num_steps)
-        status = jnp.where(state.status != 0, state.status, machine.status)
+        status = either(state.status, machine.status)
         constrain = FreeSpace(self.constraints, state.position).constrain
         free = vectors[finished]
         # The caps of a whole block are put down to its first step.
@@ -155,7 +154,7 @@ class Slice(Continuous):
     ) -> _Machine:
         """One evaluation. A chain that is not `going` changes nothing that is read again."""
         coordinate = lax.rem(machine.update, jnp.int32(len(machine.free)))
-        width = take(state.tuning.widths, coordinate)  # type: ignore[union-attr]
+        width = take(state.tuning.widths, coordinate)
         leftward = jnp.minimum(jnp.floor(split * (self.max_steps + 1)), self.max_steps)
         fresh = machine.stage == _FRESH
         current = jnp.where(fresh, take(machine.free, coordinate), machine.current)

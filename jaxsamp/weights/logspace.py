@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.arrays import PyTree, as_floats, select
+from jaxsamp.core.arrays import as_floats
 from jaxsamp.core.status import Status, first_failure
+from jaxsamp.core.trees import PyTree, select
 
 
 class Weights(NamedTuple):

@@ -91,9 +91,8 @@ def _stratified(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int)
 def _multinomial(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int) -> jax.Array:
     sums = running_sum(whole)
     points = jax.random.randint(key, (num_samples,), 0, sums[-1], jnp.int32)
-    return jnp.minimum(jnp.searchsorted(sums, points, side="right"), len(sums) - 1).astype(
-        jnp.int32
-    )
+    indices = jnp.searchsorted(sums, points, side="right")
+    return jnp.minimum(indices, len(sums) - 1).astype(jnp.int32)
 
 
 def _residual(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int) -> jax.Array:

@@ -9,23 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsamp.core.arrays import (
-    PyTree,
-    as_count,
-    as_floats,
-    as_rows,
-    as_scalar,
-    leading_size,
-    only_where,
-    promote,
-    select,
-    shapes,
-)
+from jaxsamp.core.arrays import as_count, as_floats, as_rows, as_scalar, leading_size, promote
 from jaxsamp.core.compiled import compiled
 from jaxsamp.core.gradients import tangent_only
 from jaxsamp.core.indexing import take
 from jaxsamp.core.random import Key, as_key
 from jaxsamp.core.status import Result
+from jaxsamp.core.trees import PyTree, only_where, select, shapes
 from jaxsamp.weights.logspace import failure_mark, normalize, weighted_mean, weighted_moments
 from jaxsamp.weights.pareto import pareto_k
 from jaxsamp.weights.resampling import Resampler, ancestors, as_resampler, resampling_noise

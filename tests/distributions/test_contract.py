@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from jaxsamp import distributions as d
-from jaxsamp.core.arrays import INVALID_COUNT
+from jaxsamp.core.trees import INVALID_COUNT
 from tests.exact import assert_follows, assert_mean, keys, slope
 
 inf, nan = np.inf, np.nan

@@ -1,0 +1,117 @@
+"""Small operations on pytrees of arrays, and the values that stand for no value."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree = Any
+LogDensity = Callable[[PyTree], Any]
+
+# Integers have no NaN, so a count drawn with invalid parameters takes this value.
+INVALID_COUNT = -(10**9)
+
+
+def shapes(tree: PyTree) -> PyTree:
+    """The shape of each leaf, for messages and comparisons."""
+    return jax.tree.map(jnp.shape, tree)
+
+
+def first_row(tree: PyTree) -> PyTree:
+    """The first entry along each leaf's leading axis."""
+    return jax.tree.map(lambda leaf: leaf[0], tree)
+
+
+def describe_row(tree: PyTree) -> PyTree:
+    """The shape and type of one row of each leaf."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), tree)
+
+
+def is_float(leaf: Any) -> bool:
+    """Whether an array, or the description of one, has a floating type."""
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+
+
+def is_invalid(draw: PyTree) -> jax.Array:
+    """Whether a draw holds a NaN, or the count that stands for one."""
+    flags = jnp.zeros((), bool)
+    for leaf in jax.tree.leaves(draw):
+        if is_float(leaf):
+            flags |= jnp.isnan(leaf).any()
+        elif jnp.issubdtype(leaf.dtype, jnp.signedinteger) and leaf.dtype.itemsize >= 4:
+            flags |= (leaf == INVALID_COUNT).any()
+    return flags
+
+
+def is_finite(tree: PyTree) -> jax.Array:
+    """Whether every number in a pytree is finite."""
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
+
+
+def invalid_value(dtype: Any) -> Any:
+    """What stands for "no value" in an array of this type."""
+    if jnp.issubdtype(dtype, jnp.signedinteger):
+        return max(INVALID_COUNT, jnp.iinfo(dtype).min)
+    return jnp.nan if jnp.issubdtype(dtype, jnp.floating) else np.zeros((), dtype)
+
+
+def only_where(valid: Any, tree: PyTree) -> PyTree:
+    """The pytree where `valid`, which spans leading axes, and NaN elsewhere."""
+    return select(valid, tree, jax.tree.map(lambda leaf: invalid_value(leaf.dtype), tree))
+
+
+def select(flag: Any, on_true: PyTree, on_false: PyTree) -> PyTree:
+    """`jnp.where` over pytrees, with a flag that spans leading axes."""
+
+    def choose(a: Any, b: Any) -> Any:
+        padding = (1,) * (jnp.ndim(a) - jnp.ndim(flag))
+        return a if a is b else jnp.where(jnp.reshape(flag, jnp.shape(flag) + padding), a, b)
+
+    return jax.tree.map(choose, on_true, on_false)
+
+
+def cast_like(tree: PyTree, model: PyTree) -> PyTree:
+    """The pytree in the types of `model`. A fraction that has to be a count becomes invalid."""
+
+    def cast(leaf: Any, like: Any) -> jax.Array:
+        converted = jnp.asarray(leaf).astype(like.dtype)
+        if is_float(leaf) and not is_float(like):
+            return only_where(converted == leaf, converted)
+        return converted
+
+    return jax.tree.map(cast, tree, model)
+
+
+def named_leaves(tree: PyTree) -> list[tuple[str, Any]]:
+    """Each leaf with its dotted path, or with "x" if the pytree is one array."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return [
+        (jax.tree_util.keystr(path, simple=True, separator=".") or "x", x) for path, x in leaves
+    ]
+
+
+def scalar_names(tree: PyTree) -> list[str]:
+    """A name for each number of a pytree, such as "slope[2]", in the order of `flatten`."""
+    return [
+        name + (str(list(index)) if index else "")
+        for name, leaf in named_leaves(tree)
+        for index in np.ndindex(np.shape(leaf))
+    ]
+
+
+def flatten(tree: PyTree) -> jax.Array:
+    """All the leaves of a pytree as one vector."""
+    return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def has_moved(before: PyTree, after: PyTree) -> jax.Array:
+    """Whether two pytrees differ."""
+    changes = jax.tree.map(lambda a, b: jnp.any(a != b), before, after)
+    return jnp.array(jax.tree.leaves(changes)).any()
+
+
+def firm(tree: PyTree) -> PyTree:
+    """The pytree with no weak types, so that a loop's state keeps one signature."""
+    return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.asarray(x).dtype), tree)

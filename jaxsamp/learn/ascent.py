@@ -1,0 +1,95 @@
+"""Fits that follow a noisy gradient with an optax optimiser."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxsamp.core.compiled import recall
+from jaxsamp.core.random import Key
+from jaxsamp.core.status import Status, first_failure
+from jaxsamp.core.trees import PyTree, flatten, is_finite
+from jaxsamp.learn.loop import Method, Step
+
+
+def as_optimizer(optimizer: Any) -> Any:
+    """An optax optimiser, or None, in a form that owns its compiled code."""
+    if optimizer is None:
+        return None
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"optimizer must be one of optax's, such as optax.adam(0.05), not {optimizer!r}."
+        )
+    return optax.GradientTransformation(recall(optimizer.init), recall(optimizer.update))
+
+
+class Gradient(NamedTuple):
+    """A noisy direction of ascent, shaped like the parameters."""
+
+    direction: PyTree
+    objective: jax.Array
+    status: jax.Array
+    carry: PyTree = None
+
+
+class _Climb(NamedTuple):
+    free: PyTree
+    memory: PyTree
+    has_slope: jax.Array
+    inner: PyTree
+
+
+class Ascent(Method):
+    """Stochastic gradient ascent on the unconstrained scale.
+
+    The optimiser sees a pytree like the parameters, with None for those that are fixed.
+    """
+
+    optimizer: Any
+
+    learning_rate: ClassVar[float]
+    """The first rate of the default optimiser."""
+
+    def max_norm(self) -> float:
+        """Where the default optimiser clips a gradient."""
+        raise NotImplementedError
+
+    def gradient(
+        self, key: Key, number: jax.Array, at: Any, free: PyTree, carry: PyTree
+    ) -> Gradient:
+        """The gradient in `free`, where `at(free)` gives the parameters."""
+        raise NotImplementedError
+
+    def first_carry(self, key: Key) -> PyTree:
+        """What `gradient` keeps between steps."""
+        return None
+
+    def _optimizer(self) -> Any:
+        if self.optimizer is not None:
+            return self.optimizer
+        # Clipping and a short memory let the steps recover from a poor start's huge gradients.
+        rate = optax.cosine_decay_schedule(self.learning_rate, self.num_steps, alpha=0.01)
+        return optax.chain(
+            optax.clip_by_global_norm(self.max_norm()), optax.adam(rate, b1=0.8, b2=0.95)
+        )
+
+    def begin(self, key: Key) -> _Climb:
+        space = self.space
+        vector = space.release(space.position)
+        free = space.as_tree(vector / space.units())
+        return _Climb(
+            free, self._optimizer().init(free), jnp.zeros(vector.shape, bool), self.first_carry(key)
+        )
+
+    def advance(self, key: Key, number: jax.Array, params: PyTree, carry: _Climb) -> Step:
+        def at(free: PyTree) -> PyTree:
+            return self.space.constrain(flatten(free) * self.space.units())
+
+        gradient = self.gradient(key, number, at, carry.free, carry.inner)
+        descent = jax.tree.map(jnp.negative, gradient.direction)
+        updates, memory = self._optimizer().update(descent, carry.memory, carry.free)
+        free = optax.apply_updates(carry.free, updates)
+        status = first_failure({Status.DIVERGED: ~is_finite((descent, free))}, gradient.status)
+        carry = _Climb(free, memory, carry.has_slope | (flatten(descent) != 0), gradient.carry)
+        return Step(at(free), carry, gradient.objective, status)

@@ -1,0 +1,57 @@
+"""Kernels from other libraries, in the form of ours."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsamp.core.compiled import recall
+from jaxsamp.core.random import Key
+from jaxsamp.core.status import Status, first_failure
+from jaxsamp.core.trees import PyTree, cast_like, firm, has_moved, is_invalid, select
+from jaxsamp.mcmc.kernel import Info, Kernel, State, info, standing
+
+
+class Foreign(Kernel):
+    """A kernel from another library, run as it is given."""
+
+    foreign_init: Callable[..., Any]
+    foreign_step: Callable[..., Any]
+
+    block_size = 8
+
+    def start(self, position: PyTree, key: Key) -> State:
+        return self._wrap(firm(self.foreign_init(jax.tree.map(jnp.asarray, position), key)), 0)
+
+    def move(self, noise: Key, state: State) -> tuple[State, Info]:
+        inner, happened = self.foreign_step(noise, state.inner)
+        rate = getattr(happened, "acceptance_rate", has_moved(state.position, inner.position))
+        return self._wrap(cast_like(inner, state.inner), state.status), info(rate)
+
+    def refresh(self, state: State, position: PyTree, key: Key) -> State:
+        # Its state may hold a density and a gradient, and only `init` is known to renew them.
+        return self._wrap(self.foreign_init(position, key), state.status)
+
+    def resume(self, state: State, key: Key) -> State:
+        if not hasattr(state.inner, "logdensity"):
+            return state
+        fresh = cast_like(self.refresh(state, state.position, key), state)
+        return select(jnp.isclose(fresh.inner.logdensity, state.inner.logdensity), state, fresh)
+
+    def _wrap(self, inner: Any, before: Any) -> State:
+        status = standing(jnp.asarray(getattr(inner, "logdensity", 0.0)), before)
+        status = first_failure({Status.INVALID_DRAW: is_invalid(inner.position)}, status)
+        return State(inner.position, status, inner=inner)
+
+
+def as_kernel(kernel: Any) -> Kernel:
+    """One of our kernels as it is, or any other with `init` and `step` in our form."""
+    if isinstance(kernel, Kernel):
+        return kernel
+    if not (hasattr(kernel, "init") and hasattr(kernel, "step")):
+        raise TypeError(
+            f"Expected a kernel, with `init` and `step`, and got {type(kernel).__name__}. "
+            "Make one from a log density, as in js.metropolis(log_density)."
+        )
+    return Foreign(recall(kernel.init), recall(kernel.step))
