@@ -21,7 +21,7 @@ fit = js.maximize_likelihood(
     model,
     {"mu": -1, "phi": 0.5, "sigma": 1},
     returns,
-    num_particles=1000,
+    num_particles=500,
     constraints={"phi": js.interval(-1, 1), "sigma": js.positive},
     progress=True,
 )

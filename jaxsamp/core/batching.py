@@ -51,17 +51,18 @@ def map_runs(
     one_run = describe_row(args)
     program = Program(fn, *one_run)
     memory.require_room(num_runs * memory.size_of(program.output))
+    on_cpu = devices.on_cpu()
     if chunk_size is not None:
         limit = as_count(chunk_size, "chunk_size")
     else:  # a program that holds tracers must not outlive them in a cache
-        limit = (_fitting.__wrapped__ if is_tracing() else _fitting)(program, devices.on_cpu())
+        limit = (_fitting.__wrapped__ if is_tracing() else _fitting)(program, on_cpu)
     if is_tracing() or num_runs == 0:
         if num_runs <= limit:
             return jax.vmap(functools.partial(program, program.captured))(*args)
         return lax.map(lambda run: program(program.captured, run), args, batch_size=limit)
 
     num_devices = len(devices.usable())
-    threads = _cores() if num_devices == 1 and devices.on_cpu() else 1
+    threads = _cores() if num_devices == 1 and on_cpu else 1
     rounds = math.ceil(num_runs / (limit * threads * num_devices))
     size = math.ceil(num_runs / (rounds * threads * num_devices))
     starts = range(0, num_runs, size * num_devices)
@@ -69,7 +70,7 @@ def map_runs(
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), one_run)
     chunk = Program(jax.vmap(program, (None, 0)), program.captured, batch)
     if size == num_runs and num_devices == 1 and not progress:
-        return executable(chunk)(chunk.captured, program.captured, args)
+        return executable(chunk, on_cpu)(chunk.captured, program.captured, args)
     inputs = devices.everywhere(jax.device_put((chunk.captured, program.captured, args)))
     run = _chunk_runner(chunk, size, devices.mesh()).lower(0, *inputs).compile()
 
@@ -109,10 +110,10 @@ def _chunk_runner(chunk: Program, size: int, mesh: jax.sharding.Mesh) -> Any:
         return chunk(constants, captured, rows)
 
     if mesh.size == 1:
-        return outermost_jit(run)
+        return outermost_jit(run, devices.on_cpu())
     whole, split = PartitionSpec(), PartitionSpec(devices.RUNS)
     spread = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=split, check_vma=False)
-    return outermost_jit(spread, out_shardings=devices.sharding())
+    return outermost_jit(spread, devices.on_cpu(), out_shardings=devices.sharding())
 
 
 def _in_order(run: Any, starts: range, inputs: tuple[Any, ...], threads: int) -> Iterator[PyTree]:

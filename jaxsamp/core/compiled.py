@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxsamp.core import devices
 from jaxsamp.core.memory import require_room, size_of
 from jaxsamp.core.programs import Program, executable, is_tracing, outermost_jit
 from jaxsamp.core.slips import explained
@@ -133,7 +134,7 @@ def stage(
     leaves, structure = jax.tree.flatten(_adopt(args, owners))
     arrays = [leaf if isinstance(leaf, _TRACEABLE) else None for leaf in leaves]
     others = tuple(None if isinstance(leaf, _TRACEABLE) else leaf for leaf in leaves)
-    tracing = is_tracing()
+    tracing, on_cpu = is_tracing(), devices.on_cpu()
 
     def run(arrays: list[Any], *later: PyTree) -> PyTree:
         merged = [a if b is None else b for a, b in zip(arrays, others, strict=True)]
@@ -144,9 +145,9 @@ def stage(
     if all(other is None or isinstance(other, str) for other in others):
         # The newest owner is the likeliest to go first, and takes the code with it.
         programs = max(owners, key=lambda owner: owner.age).programs
-        key = (fn, tracing, structure, others, *options.items())
+        key = (fn, tracing, on_cpu, structure, others, *options.items())
         if key not in programs:
-            programs[key] = jax.jit(run) if tracing else outermost_jit(run, donate=1)
+            programs[key] = jax.jit(run) if tracing else outermost_jit(run, on_cpu, donate=1)
         return functools.partial(programs[key], arrays)
     if tracing:
         return functools.partial(jax.jit(run), arrays)
@@ -155,7 +156,7 @@ def stage(
     def call(*later: PyTree) -> PyTree:
         if not traced:
             traced.append(Program(run, arrays, *later))
-        return executable(traced[0], donate=2)(traced[0].captured, arrays, *later)
+        return executable(traced[0], on_cpu, donate=2)(traced[0].captured, arrays, *later)
 
     return call
 

@@ -14,6 +14,8 @@ from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.programs import Program, is_tracing
 from jaxsamp.core.trees import PyTree, describe_row, is_float
 
+_NUDGE = 0.01
+
 
 @jax.custom_jvp
 def tangent_only(value: jax.Array) -> jax.Array:
@@ -54,13 +56,42 @@ def void_gradient(value: jax.Array, void: jax.Array, source: PyTree) -> jax.Arra
 
     @functools.partial(guard.defjvp, symbolic_zeros=True)
     def rule(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
-        tangent = tangents[0]
-        for moved in filter(_moves, jax.tree.leaves(tangents[2])):
-            poison = (jnp.where(primals[1], jnp.nan, 0) * moved.sum()).astype(primals[0].dtype)
-            tangent = tangent + poison if _moves(tangent) else poison
-        return primals[0], tangent
+        return primals[0], _voided(primals[0], tangents[0], primals[1], tangents[2])
 
     return guard(value, void, source)
+
+
+def score(log_density: Callable[[], jax.Array], is_continuous: Any) -> jax.Array:
+    """Zero, with the derivative of a draw's `log_density()` in whatever that closes over.
+
+    That misses an edge of the support that moves, so it is NaN if a nudge rules out a draw that
+    `is_continuous`.
+    """
+    if is_continuous is False:
+        return tangent_only(log_density())
+    program = Program(lambda: (log_density(), is_continuous))
+
+    def derivative(restrict: Any, primals: list[Any], tangents: list[Any]) -> Any:
+        density = restrict(program)
+        value, slope, watched = jax.jvp(density, (primals,), (tangents,), has_aux=True)
+
+        def rules_out(size: float) -> jax.Array:
+            # Each value gets its own nudge, so that two do not cancel in a difference.
+            steps = [size / (1 + i / 4) * jnp.where(x == 0, 1, x) for i, x in enumerate(primals)]
+            return density(list(map(jnp.add, primals, steps)))[0] == -jnp.inf
+
+        void = watched & (rules_out(_NUDGE) | rules_out(-_NUDGE))
+        return value, _voided(value, slope, void, tangents)
+
+    return tangent_only(_with_derivative(lambda x: program(x)[0], derivative, program.captured))
+
+
+def _voided(value: jax.Array, tangent: Any, void: jax.Array, sources: PyTree) -> Any:
+    """The tangent of `value`, made NaN in each of the tangents in `sources` if `void` holds."""
+    for moved in filter(_moves, jax.tree.leaves(sources)):
+        poison = (jnp.where(void, jnp.nan, 0) * moved.sum()).astype(value.dtype)
+        tangent = tangent + poison if _moves(tangent) else poison
+    return tangent
 
 
 def shield(fn: Callable[[], tuple[PyTree, jax.Array]]) -> PyTree:

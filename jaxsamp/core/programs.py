@@ -11,8 +11,11 @@ from jax.extend import core
 
 from jaxsamp.core.trees import PyTree
 
+# LLVM's first level compiles in half to two thirds of the time, and its code is as fast.
+_CPU_OPTIONS = {"xla_backend_optimization_level": 1}
 # XLA stops at 256-bit vectors unless told. That of JAX 0.10.2 gets `arctan` wrong on wider ones.
-_WIDEST = {"xla_cpu_prefer_vector_width": 512} if jax.__version_info__ >= (0, 12, 2) else None
+if jax.__version_info__ >= (0, 12, 2):
+    _CPU_OPTIONS["xla_cpu_prefer_vector_width"] = 512
 
 with jax.core.eval_context():
     _UNTRACED = core.get_opaque_trace_state()
@@ -53,15 +56,20 @@ class Program:
         return isinstance(other, Program) and self._identity == other._identity
 
 
-def outermost_jit(fn: Callable[..., PyTree], donate: int | tuple[()] = (), **options: Any) -> Any:
-    """`jax.jit` outside any transformation, where XLA may be told to use its widest vectors."""
-    return jax.jit(lambda *a: fn(*a), donate_argnums=donate, compiler_options=_WIDEST, **options)
+def outermost_jit(
+    fn: Callable[..., PyTree], on_cpu: bool, donate: int | tuple[()] = (), **options: Any
+) -> Any:
+    """`jax.jit` outside any transformation, which is the only place where XLA takes options."""
+    compiler = _CPU_OPTIONS if on_cpu else None
+    return jax.jit(lambda *a: fn(*a), donate_argnums=donate, compiler_options=compiler, **options)
 
 
 @functools.lru_cache(maxsize=32)
-def executable(program: Program, donate: int | tuple[()] = ()) -> Callable[..., PyTree]:
+def executable(
+    program: Program, on_cpu: bool, donate: int | tuple[()] = ()
+) -> Callable[..., PyTree]:
     """The compiled form of a program, shared with every equal one."""
-    return outermost_jit(program, donate)
+    return outermost_jit(program, on_cpu, donate)
 
 
 def _equations(jaxpr: Any, depth: int) -> Iterator[tuple[Any, int]]:

@@ -97,6 +97,12 @@ def normal(key: Key, shape: Shape = (), dtype: Any = float) -> jax.Array:
     return _fill(key, shape, dtype, _normal_pair)
 
 
+def integers(key: Key, shape: Shape, limit: Any) -> jax.Array:
+    """Draws from 0 to `limit` - 1. Any range of them has its chance to within 2**-32."""
+    bits = jax.random.bits(key, shape, jnp.uint32)
+    return lax.mulhi(bits, jnp.full(shape, limit, jnp.uint32)).astype(jnp.int32)
+
+
 def _normal_pair(u: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Two independent standard normals from two uniforms."""
     radius = jnp.sqrt(-2 * jnp.log(u))

@@ -45,7 +45,7 @@ MESSAGES = {
     ),
     Status.INVALID_DRAW: (
         "a draw is NaN or invalid. Look for an invalid parameter, such as a negative scale, "
-        "or a NaN among the parameters or inputs"
+        "a NaN among the parameters or inputs, or a count past 2e9"
     ),
     Status.PARTLY_MISSING: (
         "an observation is partly missing, and its density cannot drop a component. "

@@ -11,7 +11,7 @@ PyTree = Any
 LogDensity = Callable[[PyTree], Any]
 
 # Integers have no NaN, so a count drawn with invalid parameters takes this value.
-INVALID_COUNT = -(10**9)
+INVALID_COUNT = -2 * 10**9
 
 
 def shapes(tree: PyTree) -> PyTree:
@@ -34,14 +34,21 @@ def is_float(leaf: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
 
 
+def where_invalid(leaf: Any) -> Any:
+    """Where an array, JAX's or NumPy's, holds NaN or an invalid count."""
+    if not jnp.issubdtype(leaf.dtype, jnp.signedinteger) or leaf.dtype.itemsize < 4:
+        return leaf != leaf
+    # A count stays invalid when another is added to it, or it is taken from another. One that
+    # has overflowed looks the same.
+    low = leaf <= INVALID_COUNT // 2
+    return low | (leaf >= -INVALID_COUNT) if leaf.dtype.itemsize == 4 else low
+
+
 def is_invalid(draw: PyTree) -> jax.Array:
-    """Whether a draw holds a NaN, or the count that stands for one."""
+    """Whether a draw holds a NaN, or a count that stands for one."""
     flags = jnp.zeros((), bool)
     for leaf in jax.tree.leaves(draw):
-        if is_float(leaf):
-            flags |= jnp.isnan(leaf).any()
-        elif jnp.issubdtype(leaf.dtype, jnp.signedinteger) and leaf.dtype.itemsize >= 4:
-            flags |= (leaf == INVALID_COUNT).any()
+        flags |= where_invalid(leaf).any()
     return flags
 
 

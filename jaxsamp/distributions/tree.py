@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp.core.arrays import as_array, as_arrays
-from jaxsamp.core.gradients import refuse_gradient, tangent_only, without_gradient
+from jaxsamp.core.gradients import refuse_gradient, score, without_gradient
 from jaxsamp.core.programs import Program
 from jaxsamp.core.random import Key, Shape, fork
 from jaxsamp.core.trees import PyTree, describe_row, is_float, shapes
@@ -140,8 +140,16 @@ def _is_pathwise(part: Any) -> bool:
 
 def score_term(distribution: PyTree, draw: PyTree) -> Any:
     """Zero, with the derivative that the parts with no `has_rsample` leave out of a draw."""
+
+    def of_part(part: Any, value: PyTree) -> jax.Array:
+        # Whole numbers held as floats are counts, whose support cannot slide past them.
+        fractions = [(x != jnp.round(x)).any() for x in jax.tree.leaves(value) if is_float(x)]
+        return score(
+            lambda: terms(part, value).sum(), bool(fractions) and jnp.array(fractions).any()
+        )
+
     scored = [(x, value) for x, value in pair(distribution, draw, "A draw") if not _is_pathwise(x)]
-    return sum(tangent_only(terms(x, value).sum()) for x, value in scored if has_density(x))
+    return sum(of_part(x, value) for x, value in scored if has_density(x))
 
 
 def log_prob(distribution: PyTree, value: PyTree, name: str = "The value") -> jax.Array:

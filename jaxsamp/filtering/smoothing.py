@@ -18,7 +18,7 @@ from jaxsamp.core.compiled import compiled
 from jaxsamp.core.gradients import without_gradient
 from jaxsamp.core.indexing import put, take
 from jaxsamp.core.memory import require_room, size_of
-from jaxsamp.core.random import Key, as_key, fork, step_keys, uniform, unused
+from jaxsamp.core.random import Key, as_key, fork, integers, step_keys, uniform, unused
 from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.trees import PyTree, only_where, select
 from jaxsamp.filtering.history import History, Path, run_history, transition_log_prob
@@ -130,8 +130,7 @@ def draw_paths(
 
     def noise(key: Key) -> Any:
         pool_key, shift_key, test_key = fork(key, 3)
-        shift = jax.random.randint(shift_key, (), 0, num_paths, jnp.int32)
-        return resampling_noise(pool_key), shift, test_key
+        return resampling_noise(pool_key), integers(shift_key, (), num_paths), test_key
 
     def step(later: Any, given: Any) -> tuple[Any, PyTree]:
         indices, states, broken = later

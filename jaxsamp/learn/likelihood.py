@@ -15,6 +15,7 @@ from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.run import FilterResult, run_filter
 from jaxsamp.filtering.step import Filter, as_filter
 from jaxsamp.learn.ascent import Ascent, Gradient, as_optimizer
+from jaxsamp.learn.information import from_scores
 from jaxsamp.learn.loop import Fit, FitState, Trace, run
 from jaxsamp.weights.logspace import normalize
 from jaxsamp.weights.resampling import Resampler
@@ -22,7 +23,6 @@ from jaxsamp.weights.resampling import Resampler
 _AVERAGED = 0.3
 # Forward mode costs a filter for each parameter, so many parameters get fewer filters.
 _SCORE_PASSES, _FEWEST_FILTERS, _MOST_FILTERS = 400, 32, 128
-_FEWEST_ROWS = 4
 
 
 class LikelihoodFit(Fit):
@@ -110,7 +110,7 @@ class _Likelihood(Ascent):
         count = min(max(_SCORE_PASSES // len(end.carry.has_slope), _FEWEST_FILTERS), _MOST_FILTERS)
         scores, (values, codes) = lax.map(scores_of, jax.random.split(key, count))
         ok = codes == 0
-        errors, gain = _from_scores(jnp.where(ok[:, None, None], scores, 0), ok.sum())
+        errors, gain = from_scores(jnp.where(ok[:, None, None], scores, 0), ok.sum())
         lost = jnp.where(2 * ok.sum() < count, first_failed(codes)[0], 0)
         unsettled = {Status.NOT_SETTLED: ~(gain <= 2 + len(errors) / 2)}
         status = first_failure(unsettled, either(end.status, lost))
@@ -119,21 +119,3 @@ class _Likelihood(Ascent):
         params = space.unravel(only_where(found, space.ravel(params)), params)
         value = jnp.where(found, normalize(values).log_mean, -jnp.inf)
         return LikelihoodFit(params, trace, status, end.failed_step, errors, value)
-
-
-def _from_scores(scores: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Standard errors, and the gain left to a Newton step, from scores (filter, row, parameter)."""
-    units = jnp.sqrt(jnp.square(scores).sum((0, 1)) / count)
-    scores /= units
-    mean = scores.sum(0) / count
-    with jax.default_matmul_precision("highest"):
-        raw = mean.T @ mean
-        gain = mean.sum(0) @ jnp.linalg.pinv(raw, hermitian=True) @ mean.sum(0) / 2
-        # Leaving out each filter's product with itself removes the Monte Carlo noise.
-        own = jnp.einsum("fri,frj->ij", scores, scores) / count
-    information = (count * raw - own) / (count - 1)
-    # Where few rows have a score, or it is mostly noise, its squares say little.
-    signal = jnp.diag(information)
-    enough = (signal**2 >= _FEWEST_ROWS * (mean**4).sum(0)) & (signal > jnp.diag(raw) / 5)
-    information = jnp.where(enough[:, None] & enough, information, raw)
-    return only_where(enough, jnp.sqrt(jnp.diag(jnp.linalg.inv(information))) / units), gain

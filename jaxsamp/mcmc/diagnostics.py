@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxsamp.core.extras import require
-from jaxsamp.core.trees import INVALID_COUNT, PyTree, named_leaves, scalar_names
+from jaxsamp.core.trees import PyTree, named_leaves, scalar_names, where_invalid
 
 _LEVELS = (0.05, 0.5, 0.95)
 # The limits of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021).
@@ -104,8 +104,7 @@ def _diagnose(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _as_floats(leaf: Any) -> np.ndarray:
-    draws = np.asarray(leaf, float)
-    return np.where(draws == INVALID_COUNT, np.nan, draws) if leaf.dtype.kind == "i" else draws
+    return np.where(where_invalid(np.asarray(leaf)), np.nan, np.asarray(leaf, float))
 
 
 def _flat(tree: PyTree) -> np.ndarray:

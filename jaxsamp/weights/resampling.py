@@ -13,7 +13,7 @@ from jax import lax
 from jax.tree_util import Partial
 
 from jaxsamp.core.indexing import MAX_TERM, owners, running_sum, take, to_int
-from jaxsamp.core.random import Key, fork, uniform
+from jaxsamp.core.random import Key, fork, integers, uniform
 from jaxsamp.weights.logspace import Weights
 
 Resampler = str | Callable[[Key, jax.Array, int], jax.Array]
@@ -90,7 +90,7 @@ def _stratified(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int)
 
 def _multinomial(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int) -> jax.Array:
     sums = running_sum(whole)
-    points = jax.random.randint(key, (num_samples,), 0, sums[-1], jnp.int32)
+    points = integers(key, (num_samples,), sums[-1])
     indices = jnp.searchsorted(sums, points, side="right")
     return jnp.minimum(indices, len(sums) - 1).astype(jnp.int32)
 

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import jaxsamp as js
-from jaxsamp.distributions import Categorical, Custom, MultivariateNormal, Normal, Uniform
+from jaxsamp.distributions import Binomial, Categorical, Custom, MultivariateNormal, Normal, Uniform
 from tests.exact import approx, assert_likelihood, assert_mean, assert_same, forward, kalman, keys
 from tests.models import GAPPED, U, Y, hidden, hidden_moves, linear, linear_exact, linear_guide
 
@@ -372,3 +372,16 @@ def test_slips_inside_a_model_are_explained(key):
     ):
         with pytest.raises((TypeError, KeyError, ValueError), match=words):
             js.particle_filter(key, model, None, Y, inputs=inputs, num_particles=5)
+
+
+@pytest.mark.parametrize(
+    "update", [lambda x, n: x + n, lambda x, n: x - n, lambda x, n: x * 10**7 + 0 * n]
+)
+def test_a_simulator_cannot_hide_an_invalid_count_in_a_sum_or_an_overflow(update, key):
+    model = js.StateSpaceModel(
+        lambda p: 300,
+        lambda p, x, u: Custom(lambda key: update(x, Binomial(x, p).sample(key))),
+        lambda p, x, u: Normal(x, 1e6),
+    )
+    run = js.particle_filter(key, model, 1.5, [100.0], num_particles=10)
+    assert (run.status, run.failed_step) == (js.Status.INVALID_DRAW, 0)

@@ -204,3 +204,32 @@ def test_a_simulation_has_pathwise_gradients_or_none(key):
     assert_mean(tangents(keys(1000), 0.8), [0, 1])
     with pytest.raises(ValueError, match="has_rsample"):
         jax.grad(lambda p: js.simulate(key, hidden, p, 5).observations.mean())(0.8)
+
+
+def window(centre):
+    """A uniform distribution that declares neither its bounds nor a pathwise gradient."""
+    return Custom(
+        lambda key: centre + jax.random.uniform(key, minval=-1),
+        lambda x: jnp.where(jnp.abs(x - centre) <= 1, -jnp.log(2), -jnp.inf),
+    )
+
+
+@pytest.mark.parametrize(
+    ("initial", "transition", "at"),
+    [(linear.initial, lambda a, x, u: window(a * x), 0.8), (window, lambda a, x, u: x, 0.0)],
+)
+def test_a_score_term_that_would_miss_a_moving_edge_is_nan(initial, transition, at):
+    model = js.StateSpaceModel(initial, transition, linear.observation)
+    assert np.isnan(scores(model, at, Y, 1, 1000)).all()
+
+
+def test_a_score_term_is_exact_beside_an_edge_that_stays():
+    def wait(rate, x, u):
+        return Custom(
+            lambda key: jax.random.exponential(key) / rate,
+            lambda x: jnp.where(x >= 0, jnp.log(rate) - rate * x, -jnp.inf),
+        )
+
+    model = js.StateSpaceModel(lambda rate: 0.0, wait, linear.observation)
+    exact = slope(lambda rate: stats.exponnorm.logpdf(1.5, 2 / rate, scale=0.5), 2.0)
+    assert_mean(scores(model, 2.0, [1.5]), exact, bias=1e-3)
