@@ -26,6 +26,12 @@ def regression(x: jax.Array) -> jax.Array:
     return (_RESPONSE * logits - jax.nn.softplus(logits)).sum() + cheap(x)
 
 
+def groups(x: jax.Array) -> jax.Array:
+    """A random effect for each of five groups of twelve."""
+    logits = _DESIGN[:12].T + x[:, None]
+    return (_RESPONSE[:60].reshape(SIZE, 12) * logits - jax.nn.softplus(logits)).sum() + cheap(x)
+
+
 def effective_draws(samples: jax.Array, seconds: float) -> str:
     """Of the first coordinate, estimated from at most 64 chains."""
     if not importlib.util.find_spec("arviz_stats"):
@@ -156,5 +162,7 @@ def cases(large: bool) -> Iterator[Case]:
         yield versus_blackjax("slice", "cheap", cheap, 1.0, chains, draws // 10)
         yield versus_blackjax("Metropolis", "regression", regression, 0.063, chains, draws // 5)
         yield versus_blackjax("slice", "regression", regression, 0.063, chains, draws // 100)
+        yield versus_blackjax("Metropolis", "small groups", groups, 0.55, chains, draws // 2)
+        yield versus_blackjax("slice", "small groups", groups, 0.55, chains, draws // 20)
         yield hastings_case(chains, draws)
         yield gibbs_case(chains, draws)

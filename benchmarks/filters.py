@@ -119,6 +119,7 @@ def cases(large: bool) -> Iterator[Case]:
         "full covariance": lambda: models.linear(8, full=True),
         "dict state": lambda: models.TREND,
         "discrete state": lambda: models.REGIMES,
+        "six counts": lambda: models.COUNTS,
         "simulator": lambda: models.SIMULATOR,
         "NumPyro": models.on_numpyro,
         "guided": lambda: models.GUIDED,

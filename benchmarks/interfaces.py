@@ -40,6 +40,9 @@ def jobs(n: int) -> dict[str, Job]:
         "metropolis": js.metropolis(density),
         "slice_sampler": js.slice_sampler(density),
     }
+    paths = js.gibbs({"path": js.path_update(MODEL, YS, num_particles=n)})
+    path = ({"level": 0, "slope": 0}, {"level": YS, "slope": 0 * YS})
+    walk, unit = jax.jit(lambda q, x: Normal(x, jnp.exp(q))), jax.jit(lambda x: Normal(x / 2, 1))
     shifted = jax.jit(lambda q: Normal(q, 2.0))
     fit = {"num_particles": n, "num_steps": STEPS}
     return {
@@ -76,6 +79,20 @@ def jobs(n: int) -> dict[str, Job]:
                 k, density, shifted, a, num_samples=n, num_steps=STEPS
             ).params
         ),
+        "tune_filter_proposal": lambda k, a: js.tune_filter_proposal(
+            k, MODEL, {"keep": a}, YS, **fit
+        ).trace.objective[-1],
+        "tune_metropolis_proposal": lambda k, a: (
+            js.tune_metropolis_proposal(
+                k, density, walk, a, start, num_chains=n, num_steps=STEPS
+            ).params
+        ),
+        "data_augmentation": lambda k, a: js.data_augmentation(
+            k, unit, unit, a, num_samples=n, num_warmup=100
+        ).samples["params"],
+        "path_update": lambda k, a: js.run_chains(
+            k, paths, {"keep": a, "path": path}, num_samples=STEPS, num_chains=1, num_warmup=0
+        ).samples["path"][1]["level"],
         "monte_carlo_em": lambda k, a: (
             js.monte_carlo_em(
                 k, Partial(log_joint), a, np.zeros(5), num_samples=n // 10, num_steps=STEPS

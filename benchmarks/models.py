@@ -142,6 +142,20 @@ REGIMES = Problem(
 )
 
 
+_LOADINGS = np.float32(np.cos(np.arange(12)).reshape(6, 2))
+COUNTS = Problem(
+    js.StateSpaceModel(
+        lambda p: d.Normal(jnp.zeros(2), 0.3),
+        lambda p, x, u: d.Normal(p["keep"] * x, 0.15),
+        lambda p, x, u: d.Poisson(jnp.exp(1 + _LOADINGS @ x)),
+    ),
+    {"keep": 0.9},
+    lambda p, key, n: 0.3 * jax.random.normal(key, (n, 2)),
+    lambda p, key, x, y: p["keep"] * x + 0.15 * jax.random.normal(key, x.shape),
+    lambda p, x, y: stats.poisson.logpmf(y, jnp.exp(1 + x @ _LOADINGS.T)).sum(-1),
+)
+
+
 def _simulator(mean: jax.Array, sd: jax.Array) -> d.Custom:
     return d.Custom(lambda key: mean + sd * jax.random.normal(key), has_rsample=True)
 

@@ -75,13 +75,15 @@ def draw(records: list[Record], path: Path) -> None:
         count, columns, figsize=(5 * columns, 3.4 * count), squeeze=False, layout="constrained"
     )
     crossings = crossovers(records)
+    numbers = {device: i for i, (device,) in enumerate(_grouped(records, "device"), 1)}
+    figure.suptitle("     ".join(f"[{i}] {device}" for device, i in numbers.items()), fontsize=9)
     for ax, (group, members) in zip(axes.flat, groups.items(), strict=False):
-        for (_, platform, name), rows in _grouped(
-            members, "device", "platform", "contender"
-        ).items():
+        for (device, name), rows in _grouped(members, "device", "contender").items():
             work, seconds = np.array(sorted(_fastest(rows).items())).T
             style = "o-" if _is_ours(rows[0]) else "s--"
-            ax.loglog(work, work / seconds, style, label=f"{name} ({platform})", markersize=4)
+            ax.loglog(
+                work, work / seconds, style, label=f"{name} [{numbers[device]}]", markersize=4
+            )
         for (name, *_), work in crossings.items():
             if name == group and work:
                 ax.axvline(work, color="grey", linestyle=":", label="crossover")

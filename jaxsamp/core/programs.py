@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -37,7 +37,7 @@ class Program:
         self.closed, self.output = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
         self.captured = list(self.closed.consts)
 
-    def __call__(self, captured: list[Any], *args: PyTree) -> PyTree:
+    def __call__(self, captured: Sequence[Any], *args: PyTree) -> PyTree:
         flat = jax.core.eval_jaxpr(self.closed.jaxpr, captured, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self.output), flat)
 

@@ -2,6 +2,9 @@
 
 `jax.random` keeps one word of each two-word Threefry block, and makes normals by an inverse error
 function. Keeping both words and pairing them by Box and Muller's method takes under half the time.
+
+This noise uses counters that `fold_in` and `split` do not, so a key may give one block of it and
+also be the parent of other keys. Each derivation that is saved is ten kernels fewer to compile.
 """
 
 import math

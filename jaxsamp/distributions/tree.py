@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxsamp.core.arrays import as_array, as_arrays
 from jaxsamp.core.gradients import refuse_gradient, score, without_gradient
+from jaxsamp.core.lanes import across
 from jaxsamp.core.programs import Program
 from jaxsamp.core.random import Key, Shape, fork
 from jaxsamp.core.trees import PyTree, describe_row, is_float, shapes
@@ -96,7 +97,7 @@ def sample_each(
         distribution = make(given)
         return then(given, distribution, from_noise(distribution, noise))
 
-    return jax.vmap(one, axis_size=size)(inputs, sources[0](key, (size,)))
+    return across(one, size, inputs, sources[0](key, (size,)))
 
 
 def noise_source(distribution: PyTree) -> Callable[..., list[Any]]:

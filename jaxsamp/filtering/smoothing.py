@@ -129,8 +129,8 @@ def draw_paths(
     deal = jnp.asarray(np.arange(num_paths) * stride % num_paths, jnp.int32)
 
     def noise(key: Key) -> Any:
-        pool_key, shift_key, test_key = fork(key, 3)
-        return resampling_noise(pool_key), integers(shift_key, (), num_paths), test_key
+        _, shift_key, test_key = fork(key, 3)
+        return resampling_noise(key), integers(shift_key, (), num_paths), test_key
 
     def step(later: Any, given: Any) -> tuple[Any, PyTree]:
         indices, states, broken = later

@@ -12,8 +12,9 @@ from jaxsamp.core.arrays import as_count, require_like
 from jaxsamp.core.compiled import hold
 from jaxsamp.core.gradients import refuse_gradient, tangent_only, void_gradient
 from jaxsamp.core.indexing import take
+from jaxsamp.core.lanes import across
 from jaxsamp.core.loops import any_in_batch
-from jaxsamp.core.random import Key, fork, step_keys, unused
+from jaxsamp.core.random import Key, step_keys, unused
 from jaxsamp.core.slips import require_arguments
 from jaxsamp.core.status import Status
 from jaxsamp.core.struct import Struct, static
@@ -55,8 +56,7 @@ def draw_noise(key: Key, first: Any, num_steps: int) -> Noise:
     """The randomness of every step, which is far cheaper to draw before the loop."""
 
     def one(key: Key) -> Noise:
-        resampling_key, moving_key = fork(key, 2)
-        return Noise(resampling_noise(resampling_key), moving_key)
+        return Noise(resampling_noise(key), jax.random.fold_in(key, 1))
 
     return jax.vmap(one)(step_keys(key, first, num_steps))
 
@@ -185,8 +185,8 @@ class Filter(Struct):
             return jnp.where(prior == -jnp.inf, prior, flagged).astype(prior.dtype), lossy
 
         priors = jnp.where(log_weights == -jnp.inf, log_weights, log_weights + gains)
-        log_weights, lossy = jax.vmap(weigh, out_axes=(0, None))(states, priors)
-        return as_cloud(states, log_weights).failing(lossy, Status.PARTLY_MISSING)
+        log_weights, lossy = across(weigh, size, states, priors)
+        return as_cloud(states, log_weights).failing(lossy[0], Status.PARTLY_MISSING)
 
 
 def as_filter(

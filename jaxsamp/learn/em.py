@@ -9,6 +9,7 @@ from jax import lax
 from jax.tree_util import Partial
 
 from jaxsamp.core.arrays import as_arrays, as_count, as_scalar, require_like
+from jaxsamp.core.lanes import across
 from jaxsamp.core.random import Key
 from jaxsamp.core.status import Status, first_failed, first_failure
 from jaxsamp.core.struct import static
@@ -139,7 +140,10 @@ class _EM(Method):
         return update.kernel({"params": params, "latent": self.latent}, "latent")
 
     def _log_joints(self, params: PyTree, draws: PyTree) -> jax.Array:
-        return jax.vmap(lambda z: as_scalar(self.log_joint(params, z), "log_joint"))(draws)
+        def one(latent: PyTree) -> jax.Array:
+            return as_scalar(self.log_joint(params, latent), "log_joint")
+
+        return across(one, self.num_samples, draws)
 
     def begin(self, key: Key) -> State:
         keys = jax.random.split(key, self.num_samples)

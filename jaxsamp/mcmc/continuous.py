@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core.arrays import as_scalar
 from jaxsamp.core.constraints import FreeSpace
 from jaxsamp.core.random import Key
 from jaxsamp.core.status import Status, either, first_failure
 from jaxsamp.core.trees import LogDensity, PyTree, has_moved, is_finite
-from jaxsamp.mcmc.kernel import Kernel, Shared, State, is_broken, standing
+from jaxsamp.mcmc.kernel import Kernel, Shared, State, is_broken, log_density_at, standing
 
 
 class Point(NamedTuple):
@@ -35,7 +34,7 @@ class Continuous(Kernel):
 
     def target(self, position: PyTree, key: Key | None) -> tuple[jax.Array, jax.Array]:
         """The user's log density, and the status of its evaluation."""
-        value = as_scalar(self.log_density(position), "log_density")
+        value = log_density_at(self.log_density, position)
         return value, first_failure({Status.INVALID_DENSITY: is_broken(value)})
 
     def evaluate(self, like: PyTree, free: jax.Array, key: Key | None = None) -> Point:

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core.arrays import as_scalar, require_like
+from jaxsamp.core.arrays import require_like
 from jaxsamp.core.compiled import hold
 from jaxsamp.core.constraints import FreeSpace
-from jaxsamp.core.random import Key, fork, uniform
+from jaxsamp.core.random import Key, uniform
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.trees import (
     LogDensity,
@@ -22,7 +22,7 @@ from jaxsamp.core.trees import (
 )
 from jaxsamp.distributions import tree
 from jaxsamp.mcmc.continuous import too_far
-from jaxsamp.mcmc.kernel import Info, Kernel, State, info, is_broken, standing
+from jaxsamp.mcmc.kernel import Info, Kernel, State, info, is_broken, log_density_at, standing
 
 
 def metropolis_hastings(
@@ -60,7 +60,7 @@ class Hastings(Kernel):
 
     def target(self, position: PyTree) -> jax.Array:
         """The log density, which is -inf where a constraint is broken."""
-        value = as_scalar(self.log_density(position), "log_density")
+        value = log_density_at(self.log_density, position)
         if self.constraints is None:
             return value
         inside = is_finite(FreeSpace(self.constraints, position).release(position))
@@ -93,9 +93,8 @@ class Hastings(Kernel):
         return 10
 
     def noise(self, key: Key, state: State) -> tuple[Any, jax.Array]:
-        draw_key, test_key = fork(key, 2)
         source = tree.noise_source(self.distribution(state.position))
-        return source(draw_key), jnp.log(uniform(test_key))
+        return source(jax.random.fold_in(key, 0)), jnp.log(uniform(key))
 
     def propose(self, noise: Any, state: State) -> State:
         """The state that is proposed."""

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp.core import devices
-from jaxsamp.core.arrays import as_arrays
+from jaxsamp.core.arrays import as_arrays, as_scalar
 from jaxsamp.core.compiled import compiled
+from jaxsamp.core.lanes import when_batched
 from jaxsamp.core.random import Key, as_key, unused
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.struct import Struct
-from jaxsamp.core.trees import PyTree, firm, select
+from jaxsamp.core.trees import LogDensity, PyTree, firm, select
 
 
 class Shared(Struct):
@@ -126,6 +127,11 @@ def _init(kernel: Kernel, position: PyTree, key: Key) -> State:
 @compiled
 def _step(kernel: Kernel, key: Key, state: State) -> tuple[State, Info]:
     return kernel.move(kernel.noise(key, state), state)
+
+
+def log_density_at(log_density: LogDensity, position: PyTree) -> jax.Array:
+    """The user's log density, which is most of the work of a batch of chains."""
+    return when_batched(lambda x: as_scalar(log_density(x), "log_density"), position)
 
 
 def is_broken(log_density: jax.Array) -> jax.Array:

@@ -13,6 +13,7 @@ from jaxsamp.core.arrays import as_count, as_floats, as_rows, as_scalar, leading
 from jaxsamp.core.compiled import compiled
 from jaxsamp.core.gradients import tangent_only
 from jaxsamp.core.indexing import take
+from jaxsamp.core.lanes import across
 from jaxsamp.core.random import Key, as_key
 from jaxsamp.core.status import Result
 from jaxsamp.core.trees import PyTree, only_where, select, shapes
@@ -228,7 +229,8 @@ def _pmf(sample: WeightedSample, num_values: int) -> PyTree:
 
 
 def _reweight(sample: WeightedSample, log_likelihood: Callable[..., Any]) -> WeightedSample:
-    gain = jax.vmap(lambda x: as_scalar(log_likelihood(x), "log_likelihood_fn"))(sample.samples)
+    size = len(sample.log_weights)
+    gain = across(lambda x: as_scalar(log_likelihood(x), "log_likelihood_fn"), size, sample.samples)
     dead = sample.log_weights == -jnp.inf
     return sample._replace(log_weights=jnp.where(dead, -jnp.inf, sample.log_weights + gain))
 

@@ -1,0 +1,110 @@
+"""`vmap` with the batch along the last axis of every array.
+
+On a CPU, XLA vectorises only an array's last axis, and `vmap` puts the batch first. A function of
+a few groups or a short vector then runs up to ten times slower than it need.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from jaxsamp.core import devices
+from jaxsamp.core.programs import Program
+from jaxsamp.core.trees import PyTree, describe_row
+
+# XLA leaves a shorter last axis scalar.
+_LONG = 32
+_ARITHMETIC = {"add", "sub", "mul", "div", "rem", "pow", "atan2", "max", "min", "clamp"}
+_ELEMENTWISE = _ARITHMETIC | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "select_n"}
+
+Value = tuple[Any, bool]
+"""An array, and whether it has the batch as a further axis."""
+
+
+def across(fn: Callable[..., PyTree], size: int, *rows: PyTree) -> PyTree:
+    """`jax.vmap(fn, axis_size=size)(*rows)`, in whichever layout is faster."""
+    program = Program(fn, *describe_row(rows))
+    inputs = [(x, False) for x in program.captured] + [(x, True) for x in jax.tree.leaves(rows)]
+    return _map(program, inputs, size, {"jit"})
+
+
+def when_batched(fn: Callable[[PyTree], PyTree], x: PyTree) -> PyTree:
+    """`fn(x)`, with no derivative, which under `vmap` takes whichever layout is faster."""
+    program = Program(fn, x)
+
+    @jax.custom_batching.custom_vmap
+    def call(captured: list[Any], leaves: list[Any]) -> PyTree:
+        return program(captured, leaves)
+
+    @call.def_vmap
+    def rule(size: int, batched: PyTree, *args: list[Any]) -> tuple[PyTree, PyTree]:
+        inputs = list(zip(jax.tree.leaves(args), jax.tree.leaves(batched), strict=True))
+        results = _map(program, inputs, size, {"jit", "custom_jvp_call"})
+        return results, jax.tree.map(lambda _: True, results)
+
+    return call(*lax.stop_gradient((program.captured, jax.tree.leaves(x))))
+
+
+def _map(program: Program, inputs: list[Value], size: int, inline: set[str]) -> PyTree:
+    """The program's results for a batch, which is their first axis and that of `inputs`."""
+    if size < _LONG or not devices.on_cpu() or not _is_mostly_short(program):
+        count, axes = len(program.captured), [0 if batched else None for _, batched in inputs]
+        each = jax.vmap(lambda *xs: program(xs[:count], xs[count:]), axes, axis_size=size)
+        return each(*(x for x, _ in inputs))
+    inputs = [(jnp.moveaxis(x, 0, -1) if batched else x, batched) for x, batched in inputs]
+    outputs = [
+        jnp.moveaxis(x, -1, 0) if batched else lax.broadcast(x, (size,))
+        for x, batched in _evaluate(program.closed.jaxpr, inputs, size, inline)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(program.output), outputs)
+
+
+def _is_mostly_short(program: Program) -> bool:
+    """Whether most of the arithmetic on arrays is outside loops, and has a short last axis."""
+    balance = 0
+    for equation, depth in program.equations():
+        if equation.primitive.name in _ELEMENTWISE and (out := equation.outvars[0].aval).size > 1:
+            last = next(length for length in reversed(out.shape) if length > 1)
+            balance += out.size if last < _LONG and depth == 0 else -out.size
+    return balance > 0
+
+
+def _evaluate(jaxpr: Any, inputs: list[Value], size: int, inline: set[str]) -> list[Value]:
+    """Evaluate with the batch last, and inside the calls named `inline`, which lose their rules."""
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(atom: Any) -> Value:
+        return (atom.val, False) if isinstance(atom, core.Literal) else known[atom]
+
+    for equation in jaxpr.eqns:
+        given = list(map(read, equation.invars))
+        if equation.primitive.name in inline:
+            inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+            given = [(x, False) for x in inner.consts] + given
+            results = _evaluate(inner.jaxpr, given, size, inline)
+        else:
+            results = _apply(equation, given, size)
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _apply(equation: Any, inputs: list[Value], size: int) -> list[Value]:
+    primitive, arrays = equation.primitive, [x for x, _ in inputs]
+
+    def bind(*arrays: Any) -> list[Any]:
+        with equation.ctx.manager:
+            result = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
+        return list(result) if primitive.multiple_results else [result]
+
+    if not any(batched for _, batched in inputs):
+        return [(x, False) for x in bind(*arrays)]
+    if primitive.name in _ELEMENTWISE:  # the rule of `vmap` would move the batch to the front
+        shape = (*equation.outvars[0].aval.shape, size)
+        arrays = [x if batched else jnp.expand_dims(x, -1) for x, batched in inputs]
+        return [(x, True) for x in bind(*(jnp.broadcast_to(x, shape) for x in arrays))]
+    axes = [-1 if batched else None for _, batched in inputs]
+    return [(x, True) for x in jax.vmap(bind, axes, -1)(*arrays)]
