@@ -1,16 +1,17 @@
 """Maximum likelihood for a state-space model, by the filter's gradient."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
 from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.random import Key
 from jaxsamp.core.status import Status, either, first_failed, first_failure
-from jaxsamp.core.trees import PyTree, only_where
+from jaxsamp.core.trees import PyTree, flatten, only_where, select
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.run import FilterResult, run_filter
 from jaxsamp.filtering.step import Filter, as_filter
@@ -21,6 +22,7 @@ from jaxsamp.weights.logspace import normalize
 from jaxsamp.weights.resampling import Resampler
 
 _AVERAGED = 0.3
+_LOST = 10
 # Forward mode costs a filter for each parameter, so many parameters get fewer filters.
 _SCORE_PASSES, _FEWEST_FILTERS, _MOST_FILTERS = 400, 32, 128
 
@@ -55,7 +57,8 @@ def maximize_likelihood(
     """Climb the likelihood from `params`, with one filter's gradient for each step.
 
     The estimate is the mean of the last 30% of the steps. The status is `NOT_SETTLED` if the score
-    there is clearly not zero. For many starts, use `map_runs`.
+    there is clearly not zero, or an earlier step was clearly better. For many starts, use
+    `map_runs`.
 
     Args:
         constraints: a pytree prefix of `positive`, `interval(low, high)` and `fixed`.
@@ -73,6 +76,15 @@ def maximize_likelihood(
     return run(key, method, progress)
 
 
+class _Best(NamedTuple):
+    """The step with the highest log-likelihood so far."""
+
+    free: PyTree
+    value: jax.Array
+    slope: jax.Array
+    """The largest component of its gradient."""
+
+
 class _Likelihood(Ascent):
     settings: Filter
     observations: PyTree
@@ -86,13 +98,25 @@ class _Likelihood(Ascent):
     def max_norm(self) -> float:
         return 10 * leading_size(self.observations, "observations") ** 0.5
 
-    def gradient(self, key: Key, number: jax.Array, at: Any, free: PyTree, carry: None) -> Gradient:
+    def first_carry(self, key: Key) -> _Best:
+        free = self.space.as_tree(self.space.release(self.space.position))
+        return _Best(free, jnp.asarray(-jnp.inf), jnp.asarray(jnp.inf))
+
+    def gradient(self, key: Key, number: jax.Array, at: Any, free: PyTree, best: _Best) -> Gradient:
         def objective(free: PyTree) -> tuple[jax.Array, jax.Array]:
             result = self._filter(key, at(free))
             return result.log_likelihood, result.status
 
         (value, status), direction = jax.value_and_grad(objective, has_aux=True)(free)
-        return Gradient(direction, value, status)
+        here = _Best(free, value, jnp.abs(flatten(direction)).max())
+        # Where the model is explosive, the gradient is huge and all noise. The fit turns back.
+        is_lost = (value < best.value) & (
+            here.slope > _LOST * jnp.maximum(best.slope, self.max_norm())
+        )
+        back = jax.tree.map(jnp.subtract, best.free, free)
+        back = optax.tree.scale(self.max_norm() / (optax.tree.norm(back) + 1e-9), back)
+        direction = select(is_lost, back, direction)
+        return Gradient(direction, value, status, select(value > best.value, here, best))
 
     def finish(self, key: Key, end: FitState, trace: Trace, notes: None) -> LikelihoodFit:
         space = self.space
@@ -112,7 +136,9 @@ class _Likelihood(Ascent):
         ok = codes == 0
         errors, gain = from_scores(jnp.where(ok[:, None, None], scores, 0), ok.sum())
         lost = jnp.where(2 * ok.sum() < count, first_failed(codes)[0], 0)
-        unsettled = {Status.NOT_SETTLED: ~(gain <= 2 + len(errors) / 2)}
+        # Scores that are all noise show no gain, so an earlier step's likelihood is evidence too.
+        is_behind = end.carry.inner.value > values.max() + 2 + values.std(where=ok)
+        unsettled = {Status.NOT_SETTLED: ~(gain <= 2 + len(errors) / 2) | is_behind}
         status = first_failure(unsettled, either(end.status, lost))
         found = (end.status == 0) & (lost == 0)
         errors = self.as_errors(only_where(found, errors))

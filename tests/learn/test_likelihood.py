@@ -202,3 +202,32 @@ def test_iterated_filtering_on_a_degenerate_filter_has_not_settled(series, key):
         key, noisy_ar, start, series[0], num_particles=20, constraints=constraints
     )
     assert fit.status == js.Status.NOT_SETTLED
+
+
+@pytest.fixture(scope="module")
+def persistent():
+    """A series near a unit root, and a fit of its coefficient with no constraint on it."""
+    truth = {"a": 0.97, "q": 0.7, "r": 1.0}
+    ys = np.array(js.simulate(jax.random.key(0), noisy_ar, truth, 400).observations)
+
+    def fit(key, **options):
+        start, constraints = truth | {"a": 0.8}, {"q": js.fixed, "r": js.fixed}
+        return js.maximize_likelihood(
+            key, noisy_ar, start, ys, num_particles=300, constraints=constraints, **options
+        )
+
+    return fit, lambda a: kalman(ys, float(a), 0.49, 1, 1, 0, 1).log_likelihood
+
+
+def test_a_fit_turns_back_from_where_the_model_explodes(persistent, key):
+    fit, exact = persistent
+    found = js.check(fit(key))
+    assert found.trace.params["a"].max() > 1.05
+    assert exact(found.params["a"]) > max(map(exact, np.linspace(0.93, 1, 15))) - 0.5
+
+
+def test_a_fit_that_ends_where_the_model_explodes_has_not_settled(persistent, key):
+    onward = optax.stateless(
+        lambda slopes, _: jax.tree.map(lambda x: jnp.full_like(x, 0.03), slopes)
+    )
+    assert persistent[0](key, optimizer=onward, num_steps=10).status == js.Status.NOT_SETTLED
