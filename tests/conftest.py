@@ -17,12 +17,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    """Let the workers, and later runs, share compiled code."""
-    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
 def pytest_collection_finish():
     """Keep the collector from walking every imported module, again and again."""
     gc.freeze()

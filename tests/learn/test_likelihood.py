@@ -223,7 +223,8 @@ def test_a_fit_turns_back_from_where_the_model_explodes(persistent, key):
     fit, exact = persistent
     found = js.check(fit(key))
     assert found.trace.params["a"].max() > 1.05
-    assert exact(found.params["a"]) > max(map(exact, np.linspace(0.93, 1, 15))) - 0.5
+    # Over keys, with or without a constraint, the estimate has an sd of 0.01.
+    assert found.params["a"] == approx(max(np.linspace(0.93, 1, 15), key=exact), abs=0.03)
 
 
 def test_a_fit_that_ends_where_the_model_explodes_has_not_settled(persistent, key):

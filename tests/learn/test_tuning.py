@@ -13,11 +13,14 @@ from tests.models import GAPPED, U, hidden, linear, volatility
 
 def log_likelihoods(model, params, ys, proposal, num_particles=256, count=300):
     def one(key):
-        return js.particle_filter(
+        run = js.particle_filter(
             key, model, params, ys, num_particles=num_particles, proposal=proposal
         )
+        return run.log_likelihood
 
-    return np.asarray(js.check(js.map_runs(one, keys(count))).log_likelihood, float)
+    found = np.asarray(js.map_runs(one, keys(count)), float)
+    assert np.isfinite(found).all()
+    return found
 
 
 @pytest.mark.parametrize("size", [5, 10])

@@ -64,18 +64,25 @@ def assert_target(p):
     assert_follows(p["b"] - p["a"][:, None], stats.norm())
 
 
-def walk(kernel, key):
-    start, key = jax.random.split(key)
-    state = kernel.init(exact(start))
-    end = jax.lax.scan(lambda s, k: (kernel.step(k, s)[0], None), state, jax.random.split(key, 20))[
-        0
-    ]
-    return state.position, end.position
+@functools.cache
+def starts():
+    return jax.jit(jax.vmap(exact))(keys(10_000, seed=1))
+
+
+def walk(kernel):
+    """Where twenty steps take each of the exact draws."""
+
+    def one(start, key):
+        steps = jax.random.split(key, 20)
+        end, _ = jax.lax.scan(lambda s, k: (kernel.step(k, s)[0], None), kernel.init(start), steps)
+        return end.position
+
+    return jax.jit(jax.vmap(one))(starts(), keys(10_000))
 
 
 @each_kernel
 def test_steps_leave_the_target_invariant(kernel):
-    before, after = jax.jit(jax.vmap(functools.partial(walk, kernel)))(keys(10_000))
+    before, after = starts(), walk(kernel)
     assert_target(after)
     assert np.mean(before["a"] != after["a"]) > 0.8
     assert jax.tree.map(jnp.result_type, before) == jax.tree.map(jnp.result_type, after)
@@ -87,7 +94,7 @@ def test_a_wrong_kernel_fails():
 
     kernel = js.metropolis_hastings(log_density, uncorrected)
     with pytest.raises(AssertionError):
-        assert_target(jax.vmap(functools.partial(walk, kernel))(keys(10_000))[1])
+        assert_target(walk(kernel))
 
 
 @each_kernel
