@@ -33,7 +33,7 @@ class Status(enum.IntEnum):
     NOT_SETTLED = 14
 
 
-MESSAGES = {
+_MESSAGES = {
     Status.OK: "OK",
     Status.ZERO_WEIGHTS: (
         "every weight is zero: no sample is possible under the target or the observation. "
@@ -114,7 +114,7 @@ class Result(Struct):
         if run:
             index = run[0] if len(run) == 1 else run
             where = f" in run {index} ({np.count_nonzero(codes)} of {codes.size} failed)"
-        return f"{status.name}{where}{self._detail(run)}: {MESSAGES[status]}."
+        return f"{status.name}{where}{self._detail(run)}: {_MESSAGES[status]}."
 
     def __repr__(self) -> str:
         if not all(map(_is_concrete, jax.tree.leaves(self))):

@@ -41,7 +41,7 @@ def _stirling_series(x: jax.Array) -> tuple[int, jax.Array]:
     return start, total * inverse
 
 
-def deviance(x: jax.Array, mean: jax.Array, gap: jax.Array) -> jax.Array:
+def _deviance(x: jax.Array, mean: jax.Array, gap: jax.Array) -> jax.Array:
     """x log(x / mean) - gap, where gap is x - mean and is known more exactly than that."""
     ratio = gap / (x + mean)
     series = jnp.zeros_like(ratio)
@@ -56,7 +56,7 @@ def deviance(x: jax.Array, mean: jax.Array, gap: jax.Array) -> jax.Array:
 
 def log_poisson(k: jax.Array, rate: jax.Array, gap: jax.Array, remainder: Remainder) -> jax.Array:
     """The Poisson log mass, for k > 0 and rate > 0."""
-    return -remainder(k) - deviance(k, rate, gap) - 0.5 * jnp.log(k) - LOG_ROOT_TWO_PI
+    return -remainder(k) - _deviance(k, rate, gap) - 0.5 * jnp.log(k) - LOG_ROOT_TWO_PI
 
 
 def log_binomial(
@@ -68,5 +68,5 @@ def log_binomial(
     """The binomial log mass of successes and failures, where these and their means are positive."""
     k, j = counts
     corrections = remainder(k + j) - remainder(k) - remainder(j)
-    deviances = deviance(k, means[0], gap) + deviance(j, means[1], -gap)
+    deviances = _deviance(k, means[0], gap) + _deviance(j, means[1], -gap)
     return corrections - deviances + 0.5 * jnp.log(1 / k + 1 / j) - LOG_ROOT_TWO_PI

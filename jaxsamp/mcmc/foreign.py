@@ -13,7 +13,7 @@ from jaxsamp.core.trees import PyTree, cast_like, firm, has_moved, is_invalid, s
 from jaxsamp.mcmc.kernel import Info, Kernel, State, info, standing
 
 
-class Foreign(Kernel):
+class _Foreign(Kernel):
     """A kernel from another library, run as it is given."""
 
     foreign_init: Callable[..., Any]
@@ -54,4 +54,4 @@ def as_kernel(kernel: Any) -> Kernel:
             f"Expected a kernel, with `init` and `step`, and got {type(kernel).__name__}. "
             "Make one from a log density, as in js.metropolis(log_density)."
         )
-    return Foreign(recall(kernel.init), recall(kernel.step))
+    return _Foreign(recall(kernel.init), recall(kernel.step))

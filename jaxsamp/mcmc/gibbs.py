@@ -39,7 +39,7 @@ def gibbs(updates: Mapping[Block, Any]) -> Kernel:
     """
     if not isinstance(updates, Mapping) or not updates:
         raise TypeError("gibbs needs a dict from each name, or tuple of names, to its update.")
-    return Gibbs(tuple(as_update(u, repr(block)) for block, u in updates.items()), tuple(updates))
+    return Gibbs(tuple(_as_update(u, repr(block)) for block, u in updates.items()), tuple(updates))
 
 
 def mcmc_update(
@@ -60,7 +60,7 @@ def mcmc_update(
     return KernelUpdate(hold(make_kernel, "make_kernel"), density)
 
 
-def as_update(update: Any, name: str) -> Update:
+def _as_update(update: Any, name: str) -> Update:
     """An `Update` as it is, or that of an exact conditional."""
     if isinstance(update, Kernel):
         raise TypeError(f"The update of {name} is a kernel: use mcmc_update(make_kernel, ...).")

@@ -46,10 +46,10 @@ def slice_sampler(
         constraints: a pytree prefix of `positive`, `interval(low, high)` and `fixed`.
     """
     log_density, max_steps = hold(log_density, "log_density"), as_count(max_steps, "max_steps", 0)
-    return Slice(log_density, constraints, as_lengths(width, "width"), max_steps)
+    return _Slice(log_density, constraints, as_lengths(width, "width"), max_steps)
 
 
-class Widths(Shared):
+class _Widths(Shared):
     """The first bracket's width for each coordinate."""
 
     widths: jax.Array
@@ -73,14 +73,14 @@ class _Machine(NamedTuple):
     status: jax.Array
 
 
-class Slice(Continuous):
+class _Slice(Continuous):
     """See `slice_sampler`."""
 
     width: PyTree
     max_steps: int = static()
 
-    def first_tuning(self, space: FreeSpace) -> Widths:
-        return Widths(space.ravel(self.width))
+    def first_tuning(self, space: FreeSpace) -> _Widths:
+        return _Widths(space.ravel(self.width))
 
     def noise(self, key: Key, state: State) -> jax.Array:
         # For each coordinate: the slice's depth, the bracket's place, and the split of the steps.
@@ -103,7 +103,7 @@ class Slice(Continuous):
         widths = jnp.where(seen > 0, widths + weight * (seen - widths), widths)
         improper = (widths > too_far(widths.dtype)).any()
         status = first_failure({Status.IMPROPER_DENSITY: improper}, new.status)
-        return new._replace(tuning=Widths(widths), status=status)
+        return new._replace(tuning=_Widths(widths), status=status)
 
     def _run(self, noise: jax.Array, count: Any, state: State) -> tuple[State, Steps]:
         num_steps, size = len(noise), len(state.inner)
