@@ -144,7 +144,10 @@ def _rules(constraints: PyTree, position: PyTree, path: str) -> list[Constraint]
         )
     rules = {jax.tree_util.keystr(key, simple=True): rule for key, rule in given[0]}
     if not parts:
-        raise ValueError(f"constraints{path} is for one array, so give it bare, as in js.positive.")
+        raise ValueError(
+            f"constraints{path} is for one array, so it must be a bare js.positive, js.fixed or "
+            "js.interval(low, high). To keep the names of a Series, pass dict(series)."
+        )
     if unknown := sorted(rules.keys() - parts.keys()):
         raise ValueError(f"constraints{path} names {unknown}, but the variables are {list(parts)}.")
     return [r for name, x in parts.items() for r in _rules(rules.get(name), x, f"{path}[{name!r}]")]

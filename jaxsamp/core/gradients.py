@@ -14,8 +14,6 @@ from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.programs import Program, is_tracing
 from jaxsamp.core.trees import PyTree, describe_row, is_float
 
-_NUDGE = 0.01
-
 
 @jax.custom_jvp
 def tangent_only(value: jax.Array) -> jax.Array:
@@ -39,7 +37,8 @@ def refuse_gradient(value: PyTree, sources: PyTree, message: str) -> PyTree:
             raise ValueError(message)
         return primals[0], tangents[0]
 
-    return guard(value, moving)
+    # A batch may still be a NumPy array, which a custom rule takes only after some operation.
+    return guard(value, [-x for x in moving])
 
 
 def without_gradient(fn: Callable[[], PyTree], message: str) -> PyTree:
@@ -56,37 +55,12 @@ def void_gradient(value: jax.Array, void: jax.Array, source: PyTree) -> jax.Arra
 
     @functools.partial(guard.defjvp, symbolic_zeros=True)
     def rule(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
-        return primals[0], _voided(primals[0], tangents[0], primals[1], tangents[2])
+        return primals[0], voided(primals[0], tangents[0], primals[1], tangents[2])
 
     return guard(value, void, source)
 
 
-def score(log_density: Callable[[], jax.Array], is_continuous: Any) -> jax.Array:
-    """Zero, with the derivative of a draw's `log_density()` in whatever that closes over.
-
-    That misses an edge of the support that moves, so it is NaN if a nudge rules out a draw that
-    `is_continuous`.
-    """
-    if is_continuous is False:
-        return tangent_only(log_density())
-    program = Program(lambda: (log_density(), is_continuous))
-
-    def derivative(restrict: Any, primals: list[Any], tangents: list[Any]) -> Any:
-        density = restrict(program)
-        value, slope, watched = jax.jvp(density, (primals,), (tangents,), has_aux=True)
-
-        def rules_out(size: float) -> jax.Array:
-            # Each value gets its own nudge, so that two do not cancel in a difference.
-            steps = [size / (1 + i / 4) * jnp.where(x == 0, 1, x) for i, x in enumerate(primals)]
-            return density(list(map(jnp.add, primals, steps)))[0] == -jnp.inf
-
-        void = watched & (rules_out(_NUDGE) | rules_out(-_NUDGE))
-        return value, _voided(value, slope, void, tangents)
-
-    return tangent_only(_with_derivative(lambda x: program(x)[0], derivative, program.captured))
-
-
-def _voided(value: jax.Array, tangent: Any, void: jax.Array, sources: PyTree) -> Any:
+def voided(value: jax.Array, tangent: Any, void: jax.Array, sources: PyTree) -> Any:
     """The tangent of `value`, made NaN in each of the tangents in `sources` if `void` holds."""
     for moved in filter(_moves, jax.tree.leaves(sources)):
         poison = (jnp.where(void, jnp.nan, 0) * moved.sum()).astype(value.dtype)
@@ -105,7 +79,7 @@ def shield(fn: Callable[[], tuple[PyTree, jax.Array]]) -> PyTree:
         (result, ok), linear = jax.linearize(restrict(program), primals)
         return (result, ok), linear([jnp.where(ok, tangent, 0) for tangent in tangents])
 
-    return _with_derivative(program, derivative, program.captured)[0]
+    return with_derivative(program, derivative, program.captured)[0]
 
 
 def long_scan(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
@@ -119,7 +93,7 @@ def long_scan(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[Py
     def derivative(restrict: Any, primals: list[Any], tangents: list[Any]) -> Any:
         return jax.jvp(restrict(by(_scan_in_blocks)), (primals,), (tangents,))
 
-    return _with_derivative(by(lax.scan), derivative, (program.captured, carry, rows))
+    return with_derivative(by(lax.scan), derivative, (program.captured, carry, rows))
 
 
 def _scan_in_blocks(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
@@ -140,7 +114,7 @@ def _scan_in_blocks(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tu
     return carry, jax.tree.map(lambda x: x.reshape(slots.size, *x.shape[2:])[:length], outputs)
 
 
-def _with_derivative(fn: Callable[[Any], Any], derivative: Callable[..., Any], args: PyTree) -> Any:
+def with_derivative(fn: Callable[[Any], Any], derivative: Callable[..., Any], args: PyTree) -> Any:
     """`fn(args)`, differentiated by `derivative` in those leaves of `args` that move."""
     leaves, structure = jax.tree.flatten(args)
     custom = jax.custom_jvp(lambda *leaves: fn(jax.tree.unflatten(structure, leaves)))

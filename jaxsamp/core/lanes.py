@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend import core
 
 from jaxsamp.core import devices
+from jaxsamp.core.gradients import refuse_gradient
 from jaxsamp.core.programs import Program
 from jaxsamp.core.trees import PyTree, describe_row
 
@@ -32,9 +33,10 @@ def across(fn: Callable[..., PyTree], size: int, *rows: PyTree) -> PyTree:
     return _map(program, inputs, size, {"jit"})
 
 
-def when_batched(fn: Callable[[PyTree], PyTree], x: PyTree) -> PyTree:
-    """`fn(x)`, with no derivative, which under `vmap` takes whichever layout is faster."""
+def when_batched(fn: Callable[[PyTree], PyTree], x: PyTree, no_gradient: str) -> PyTree:
+    """`fn(x)`, which under `vmap` takes whichever layout is faster. A derivative raises."""
     program = Program(fn, x)
+    args = program.captured, jax.tree.leaves(x)
 
     @jax.custom_batching.custom_vmap
     def call(captured: list[Any], leaves: list[Any]) -> PyTree:
@@ -46,12 +48,13 @@ def when_batched(fn: Callable[[PyTree], PyTree], x: PyTree) -> PyTree:
         results = _map(program, inputs, size, {"jit", "custom_jvp_call"})
         return results, jax.tree.map(lambda _: True, results)
 
-    return call(*lax.stop_gradient((program.captured, jax.tree.leaves(x))))
+    result = (call if _gains(program) else program)(*lax.stop_gradient(args))
+    return refuse_gradient(result, args, no_gradient)
 
 
 def _map(program: Program, inputs: list[Value], size: int, inline: set[str]) -> PyTree:
     """The program's results for a batch, which is their first axis and that of `inputs`."""
-    if size < _LONG or not devices.on_cpu() or not _is_mostly_short(program):
+    if size < _LONG or not _gains(program):
         count, axes = len(program.captured), [0 if batched else None for _, batched in inputs]
         each = jax.vmap(lambda *xs: program(xs[:count], xs[count:]), axes, axis_size=size)
         return each(*(x for x, _ in inputs))
@@ -63,14 +66,21 @@ def _map(program: Program, inputs: list[Value], size: int, inline: set[str]) -> 
     return jax.tree.unflatten(jax.tree.structure(program.output), outputs)
 
 
-def _is_mostly_short(program: Program) -> bool:
+def _gains(program: Program) -> bool:
     """Whether most of the arithmetic on arrays is outside loops, and has a short last axis."""
     balance = 0
     for equation, depth in program.equations():
+        # A named axis or a Ref is an effect. A bitcast may merge the last axis.
+        merges = (
+            equation.primitive.name == "bitcast_convert_type"
+            and equation.invars[0].aval.ndim > equation.outvars[0].aval.ndim
+        )
+        if equation.effects or merges:
+            return False
         if equation.primitive.name in _ELEMENTWISE and (out := equation.outvars[0].aval).size > 1:
             last = next(length for length in reversed(out.shape) if length > 1)
             balance += out.size if last < _LONG and depth == 0 else -out.size
-    return balance > 0
+    return balance > 0 and devices.on_cpu()
 
 
 def _evaluate(jaxpr: Any, inputs: list[Value], size: int, inline: set[str]) -> list[Value]:

@@ -10,11 +10,15 @@ import jax
 
 from jaxsamp.core.trees import shapes
 
+_ONE = "Write it for one particle or one chain, with no batch axis: the library adds that."
 _HINTS = {
     "positional argument": "It must take exactly these arguments.",
     "string indexing": "A DataFrame or a Series becomes one array: pass dict(frame) to keep names.",
-    "NoneType": "In a model, u is None unless you pass `inputs`.",
-    "KeyError": "Check the spelling of the name.",
+    "nonetype": "In a model, u is None unless you pass `inputs`.",
+    "keyerror": "Check the spelling of the name, and the order of the arguments.",
+    "key<": "Custom takes the sampler first: give a density as Custom(log_prob=...).",
+    "incompatible shapes": _ONE,
+    "too many indices": _ONE,
 }
 
 
@@ -47,8 +51,8 @@ def explained(fn: Any, args: tuple[Any, ...]) -> Iterator[None]:
             f"{name} used a JAX value as a Python number. Use jnp.where in place of `if`, "
             "and jax.numpy in place of math."
         ) from error
-    except (TypeError, KeyError) as error:
-        hints = [hint for sign, hint in _HINTS.items() if sign in repr(error)]
+    except (TypeError, KeyError, IndexError, ValueError) as error:
+        hints = [hint for sign, hint in _HINTS.items() if sign in repr(error).lower()]
         if hints and not hasattr(error, "__notes__"):
             error.add_note(f"{name} was given shapes {shapes(args)}. {hints[0]}")
         raise

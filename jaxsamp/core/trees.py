@@ -10,8 +10,9 @@ import numpy as np
 PyTree = Any
 LogDensity = Callable[[PyTree], Any]
 
-# Integers have no NaN, so a count drawn with invalid parameters takes this value.
-INVALID_COUNT = -2 * 10**9
+# Integers have no NaN, so a count drawn with invalid parameters takes a value near the end of the
+# range. That of 64 bits keeps its meaning when it is cut to 32.
+_INVALID_COUNTS = {4: -2 * 10**9, 8: -2 * 10**9 * (2**32 + 1)}
 
 
 def shapes(tree: PyTree) -> PyTree:
@@ -40,8 +41,8 @@ def where_invalid(leaf: Any) -> Any:
         return leaf != leaf
     # A count stays invalid when another is added to it, or it is taken from another. One that
     # has overflowed looks the same.
-    low = leaf <= INVALID_COUNT // 2
-    return low | (leaf >= -INVALID_COUNT) if leaf.dtype.itemsize == 4 else low
+    limit = -invalid_value(leaf.dtype)
+    return (leaf <= -limit // 2) | (leaf >= limit - limit // 200)
 
 
 def is_invalid(draw: PyTree) -> jax.Array:
@@ -60,7 +61,7 @@ def is_finite(tree: PyTree) -> jax.Array:
 def invalid_value(dtype: Any) -> Any:
     """What stands for "no value" in an array of this type."""
     if jnp.issubdtype(dtype, jnp.signedinteger):
-        return max(INVALID_COUNT, jnp.iinfo(dtype).min)
+        return _INVALID_COUNTS.get(np.dtype(dtype).itemsize, jnp.iinfo(dtype).min)
     return jnp.nan if jnp.issubdtype(dtype, jnp.floating) else np.zeros((), dtype)
 
 

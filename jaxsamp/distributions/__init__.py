@@ -1,7 +1,7 @@
 """What is drawn from. Anything with `sample` and `log_prob` will do; these are fast and exact.
 
 `log_prob` gives one term for each independent component, and -inf outside the support. Invalid
-parameters give NaN, or a draw of -2,000,000,000 where the draws are integers.
+parameters give NaN, or, where the draws are integers, -2e9 (-8.6e18 in 64 bits).
 """
 
 from jaxsamp.distributions.base import Custom, Distribution

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxsamp.core.arrays import as_floats
 from jaxsamp.core.random import Shape
-from jaxsamp.core.trees import INVALID_COUNT
+from jaxsamp.core.trees import invalid_value
 from jaxsamp.distributions.base import FromNoise, guard, is_positive
 
 # Up to this many values, unrolled comparisons beat a search.
@@ -57,7 +57,7 @@ class Categorical(FromNoise):
                 lambda a, v: jnp.searchsorted(a, v, "right"), signature="(k),()->()"
             )
             index = search(table, noise * total).astype(int)
-        return jnp.where(is_positive(total), index, INVALID_COUNT)
+        return jnp.where(is_positive(total), index, invalid_value(index.dtype))
 
     def _log_prob(self, x: jax.Array) -> jax.Array:
         index = jnp.clip(x, 0, self.probs.shape[-1] - 1).astype(int)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxsamp.core.arrays import as_array, as_floats
 from jaxsamp.core.random import Key, Shape, fork
-from jaxsamp.core.trees import INVALID_COUNT, is_float
+from jaxsamp.core.trees import invalid_value, is_float
 from jaxsamp.distributions import count_draws
 from jaxsamp.distributions.base import Builtin, guard, is_positive
 from jaxsamp.distributions.gamma import Gamma
@@ -29,7 +29,7 @@ class Poisson(Builtin):
     def _sample(self, key: Key, shape: Shape) -> jax.Array:
         valid = (self.rate >= 0) & (self.rate < 0.99 * jnp.iinfo(jnp.result_type(int)).max)
         counts = count_draws.poisson(key, shape, jnp.where(valid, self.rate, 0))
-        return jnp.where(valid, counts, INVALID_COUNT)
+        return jnp.where(valid, counts, invalid_value(counts.dtype))
 
     def _log_prob(self, x: jax.Array) -> jax.Array:
         k, is_count = _as_count(x, self.dtype)
@@ -51,7 +51,7 @@ class Binomial(Builtin):
     def __post_init__(self) -> None:
         total = jnp.asarray(as_array(self.total_count, "total_count"))
         if is_float(total):
-            total = jnp.where(total.astype(int) == total, total, INVALID_COUNT)
+            total = jnp.where(total.astype(int) == total, total, -1)
         self._set(total_count=total.astype(int), probs=as_floats(self.probs)[0])
         self._require_broadcast()
 
@@ -62,7 +62,7 @@ class Binomial(Builtin):
         valid, rarer = self._valid(), jnp.minimum(self.probs, 1 - self.probs)
         counts = count_draws.binomial(key, shape, self.total_count, jnp.where(valid, rarer, 0))
         counts = jnp.where(self.probs > 0.5, self.total_count - counts, counts)
-        return jnp.where(valid, counts, INVALID_COUNT)
+        return jnp.where(valid, counts, invalid_value(counts.dtype))
 
     def _log_prob(self, x: jax.Array) -> jax.Array:
         # Counting the rarer outcome keeps its mean, and the gap from it, accurate.

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp.core.arrays import as_array, as_arrays
-from jaxsamp.core.gradients import refuse_gradient, score, without_gradient
+from jaxsamp.core.gradients import refuse_gradient, without_gradient
 from jaxsamp.core.lanes import across
 from jaxsamp.core.programs import Program
 from jaxsamp.core.random import Key, Shape, fork
+from jaxsamp.core.score import score
 from jaxsamp.core.trees import PyTree, describe_row, is_float, shapes
 from jaxsamp.distributions.base import Builtin, Custom, FromNoise
 from jaxsamp.distributions.continuous import Normal

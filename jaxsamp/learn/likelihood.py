@@ -109,12 +109,12 @@ class _Likelihood(Ascent):
 
         (value, status), direction = jax.value_and_grad(objective, has_aux=True)(free)
         here = _Best(free, value, jnp.abs(flatten(direction)).max())
-        # Where the model is explosive, the gradient is huge and all noise. The fit turns back.
-        is_lost = (value < best.value) & (
-            here.slope > _LOST * jnp.maximum(best.slope, self.max_norm())
-        )
-        back = jax.tree.map(jnp.subtract, best.free, free)
-        back = optax.tree.scale(self.max_norm() / (optax.tree.norm(back) + 1e-9), back)
+        # Where the model is explosive, the gradient is all noise: far steeper than at the best
+        # step, and than the fall from there can explain. The fit then turns back.
+        back, fall = jax.tree.map(jnp.subtract, best.free, free), best.value - value
+        is_lost = (fall > 0) & (here.slope > _LOST * jnp.maximum(best.slope, self.max_norm()))
+        is_lost &= jnp.abs((flatten(direction) * flatten(back)).sum()) > _LOST * (fall + 1)
+        back = optax.tree.scale(self.max_norm() / optax.tree.norm(back), back)
         direction = select(is_lost, back, direction)
         return Gradient(direction, value, status, select(value > best.value, here, best))
 

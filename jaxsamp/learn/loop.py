@@ -35,6 +35,9 @@ class Fit(Result):
 
     _shown: ClassVar[tuple[str, ...]] = ("params",)
 
+    def _detail(self, run: tuple[int, ...]) -> str:
+        return (step := super()._detail(run)) and f"{step} of the fit"
+
 
 class FitState(NamedTuple):
     """Where a fit stands between steps."""

@@ -22,12 +22,8 @@ from jaxsamp.distributions import tree
 from jaxsamp.mcmc import diagnostics
 from jaxsamp.mcmc.batch import chain_axes, each_chain, resume_chains, start_chains
 from jaxsamp.mcmc.foreign import as_kernel
-from jaxsamp.mcmc.kernel import Kernel, State
+from jaxsamp.mcmc.kernel import NO_GRADIENT, Kernel, State
 
-_NO_GRADIENT = (
-    "Cannot differentiate a Markov chain, since acceptance jumps. Use importance_sample, or "
-    "tune_metropolis_proposal to learn a proposal, or stop the gradient of what the kernel uses."
-)
 # A chain with a block that accepts nothing in this many steps is stuck.
 _STUCK_STEPS = 100
 
@@ -136,7 +132,7 @@ def run_chains(
             samples, tally = devices.here((samples, tally))
         return Chains(samples, *_finish(tally, plan=plan))
 
-    return without_gradient(run, _NO_GRADIENT)
+    return without_gradient(run, NO_GRADIENT)
 
 
 class _Plan(NamedTuple):

@@ -15,6 +15,11 @@ from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import LogDensity, PyTree, firm, select
 
+NO_GRADIENT = (
+    "Cannot differentiate a Markov chain, since acceptance jumps. Use importance_sample, or "
+    "tune_metropolis_proposal to learn a proposal, or stop the gradient of what the kernel uses."
+)
+
 
 class Shared(Struct):
     """The base of tuning that a batch of chains holds once."""
@@ -131,7 +136,7 @@ def _step(kernel: Kernel, key: Key, state: State) -> tuple[State, Info]:
 
 def log_density_at(log_density: LogDensity, position: PyTree) -> jax.Array:
     """The user's log density, which is most of the work of a batch of chains."""
-    return when_batched(lambda x: as_scalar(log_density(x), "log_density"), position)
+    return when_batched(lambda x: as_scalar(log_density(x), "log_density"), position, NO_GRADIENT)
 
 
 def is_broken(log_density: jax.Array) -> jax.Array:

@@ -60,7 +60,7 @@ def test_a_function_of_one_chain_may_close_over_batched_values(fn, wide):
 
     with jax.enable_x64(wide):
         ours, plain = jax.jit(
-            lambda: [nested(lambda a, x: when_batched(lambda x: fn(a, x), x)), nested(fn)]
+            lambda: [nested(lambda a, x: when_batched(lambda x: fn(a, x), x, "")), nested(fn)]
         )()
     assert jax.tree.map(jnp.result_type, ours) == jax.tree.map(jnp.result_type, plain)
     assert_same(ours, plain, 1e-4)
@@ -76,3 +76,29 @@ def test_keys_and_counts_are_those_of_vmap():
 
 def test_a_long_last_axis_is_left_as_it_is():
     assert not has_batch_last(lambda rows: across(lambda x: x[0] * np.ones(99), SIZE, rows), ROWS)
+
+
+def doubled_in_place(x):
+    total = jax.new_ref(x * TABLE)
+    total[...] *= 2
+    return total[...]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        doubled_in_place,
+        lambda x: x * TABLE + jax.lax.axis_index("outer"),
+        lambda x: jax.lax.bitcast_convert_type((9 + x * TABLE).astype("uint16")[:, :2], "uint32"),
+    ],
+)
+def test_what_cannot_be_rearranged_is_left_to_vmap(fn):
+    def nested(one):
+        return jax.jit(jax.vmap(jax.vmap(one), axis_name="outer"))(np.stack([ROWS, ROWS]))
+
+    assert_same(nested(lambda x: when_batched(fn, x, "")), nested(fn), 1e-5)
+
+
+def test_a_derivative_of_one_chain_raises():
+    with pytest.raises(ValueError, match="no gradient"):
+        jax.grad(lambda a: when_batched(lambda x: (a * x).sum(), ROWS[0], "no gradient"))(1.0)

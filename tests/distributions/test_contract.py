@@ -7,7 +7,6 @@ import pytest
 from scipy import stats
 
 from jaxsamp import distributions as d
-from jaxsamp.core.trees import INVALID_COUNT
 from tests.exact import assert_follows, assert_mean, keys, slope
 
 inf, nan = np.inf, np.nan
@@ -124,7 +123,7 @@ def test_float64(cls, key, x64):
 def test_invalid_parameters_are_visible(cls, key):
     batch = cls(*np.array(CONTRACT[cls][2], np.float32).T)
     draws = batch.sample(key)
-    assert np.all(draws == INVALID_COUNT) if cls in COUNTS else np.isnan(draws).all()
+    assert np.all(draws == -2 * 10**9) if cls in COUNTS else np.isnan(draws).all()
     assert np.isnan(batch.log_prob(np.array([[0], [1]]))).all()
 
 
@@ -198,7 +197,7 @@ def test_large_counts(key):
     assert d.Binomial(10**8, 2e-8).log_prob(3) == pytest.approx(-1.7123, abs=1e-4)
     assert d.Binomial(2**24 + 1, 1.0).sample(key) == 2**24 + 1
     assert_mean(d.Poisson(1e8).sample(key, (10_000,)) % 2, 0.5)
-    assert d.Poisson(1e10).sample(key) == INVALID_COUNT
+    assert d.Poisson(1e10).sample(key) == -2 * 10**9
 
 
 def test_degenerate_parameters(key):
@@ -228,7 +227,7 @@ def test_categorical(size, key):
         assert dist.log_prob([-1, 1.5, size]).tolist() == [-inf] * 3
     assert d.Categorical(probs=np.ones((2, 3, size))).sample(key, (5,)).shape == (5, 2, 3)
     for invalid in (d.Categorical(probs=probs - 0.01), d.Categorical(probs=0 * probs)):
-        assert invalid.sample(key) == INVALID_COUNT
+        assert invalid.sample(key) == -2 * 10**9
         assert np.isnan(invalid.log_prob(1))
 
 

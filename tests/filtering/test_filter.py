@@ -375,13 +375,27 @@ def test_slips_inside_a_model_are_explained(key):
 
 
 @pytest.mark.parametrize(
-    "update", [lambda x, n: x + n, lambda x, n: x - n, lambda x, n: x * 10**7 + 0 * n]
+    ("observation", "words"),
+    [
+        (lambda p, x, u: Custom(lambda y: Normal(x).log_prob(y - x)), r"Custom\(log_prob="),
+        (lambda p, x, u: Normal(x[:, 0]), "one particle"),
+        (lambda p, x, u: Normal((x + jnp.ones(2)) * jnp.ones(3)), "one particle"),
+    ],
 )
-def test_a_simulator_cannot_hide_an_invalid_count_in_a_sum_or_an_overflow(update, key):
+def test_slips_inside_an_observation_are_explained(observation, words, key):
+    model = js.StateSpaceModel(linear.initial, linear.transition, observation)
+    with pytest.raises((TypeError, ValueError, IndexError), match=words):
+        js.particle_filter(key, model, 0.8, Y, num_particles=5)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("update", [jnp.add, jnp.subtract, lambda x, n: -x - n])
+def test_a_simulator_cannot_hide_an_invalid_count_in_a_sum(update, wide, key):
     model = js.StateSpaceModel(
         lambda p: 300,
         lambda p, x, u: Custom(lambda key: update(x, Binomial(x, p).sample(key))),
         lambda p, x, u: Normal(x, 1e6),
     )
-    run = js.particle_filter(key, model, 1.5, [100.0], num_particles=10)
-    assert (run.status, run.failed_step) == (js.Status.INVALID_DRAW, 0)
+    with jax.enable_x64(wide):
+        run = js.particle_filter(key, model, 1.5, [100.0], num_particles=10)
+    assert (int(run.status), int(run.failed_step)) == (js.Status.INVALID_DRAW, 0)

@@ -214,9 +214,20 @@ def window(centre):
     )
 
 
+def shifted_exponential(low, outside=-jnp.inf):
+    return Custom(
+        lambda key: low + jax.random.exponential(key),
+        lambda x: jnp.where(x >= low, low - x, outside),
+    )
+
+
 @pytest.mark.parametrize(
     ("initial", "transition", "at"),
-    [(linear.initial, lambda a, x, u: window(a * x), 0.8), (window, lambda a, x, u: x, 0.0)],
+    [
+        (linear.initial, lambda a, x, u: window(a * x), 0.8),
+        (window, lambda a, x, u: x, 0.0),
+        (linear.initial, lambda a, x, u: shifted_exponential(a, -1e30), 1e-3),
+    ],
 )
 def test_a_score_term_that_would_miss_a_moving_edge_is_nan(initial, transition, at):
     model = js.StateSpaceModel(initial, transition, linear.observation)
@@ -233,3 +244,12 @@ def test_a_score_term_is_exact_beside_an_edge_that_stays():
     model = js.StateSpaceModel(lambda rate: 0.0, wait, linear.observation)
     exact = slope(lambda rate: stats.exponnorm.logpdf(1.5, 2 / rate, scale=0.5), 2.0)
     assert_mean(scores(model, 2.0, [1.5]), exact, bias=1e-3)
+
+
+def test_a_density_that_underflows_has_no_edge():
+    def narrow(p, x, u):
+        normal = Normal(p, 0.1)
+        return Custom(normal.sample, lambda z: jnp.log(jax.scipy.stats.norm.pdf(z, p, 0.1)))
+
+    model = js.StateSpaceModel(lambda p: 0.0, narrow, linear.observation)
+    assert_mean(scores(model, 1000.0, [1000.5]), 0.5 / 0.26, bias=0.01)

@@ -232,3 +232,26 @@ def test_a_fit_that_ends_where_the_model_explodes_has_not_settled(persistent, ke
         lambda slopes, _: jax.tree.map(lambda x: jnp.full_like(x, 0.03), slopes)
     )
     assert persistent[0](key, optimizer=onward, num_steps=10).status == js.Status.NOT_SETTLED
+
+
+def test_a_steep_but_honest_gradient_does_not_turn_a_fit_back():
+    model = js.StateSpaceModel(
+        noisy_ar.initial, noisy_ar.transition, lambda p, x, u: Normal(x + p["b"] * u, 0.5)
+    )
+    us = 60 * np.random.default_rng(0).normal(size=100)
+    truth = {"a": 0.8, "b": 0.02, "q": 1.0}
+    ys = np.array(js.simulate(jax.random.key(0), model, truth, 100, inputs=us).observations)
+
+    def exact(v):
+        a, b, q = map(float, v)
+        return kalman(ys - b * us, a, q**2, 1, 0.25, 0, 1).log_likelihood
+
+    def fit(key):
+        start, constraints = {"a": 0, "b": 0, "q": 3}, {"a": js.interval(-1, 1), "q": js.positive}
+        return js.maximize_likelihood(
+            key, model, start, ys, inputs=us, num_particles=500, constraints=constraints
+        )
+
+    fits = js.check(js.map_runs(fit, keys(3)))
+    best = exact_fit(exact, list(truth.values()))[0]
+    assert min(map(exact, zip(*fits.params.values(), strict=True))) > best - 1
