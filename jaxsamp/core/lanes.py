@@ -15,10 +15,12 @@ from jax.extend import core
 from jaxsamp.core import devices
 from jaxsamp.core.gradients import refuse_gradient
 from jaxsamp.core.programs import Program
-from jaxsamp.core.trees import PyTree, describe_row
+from jaxsamp.core.trees import PyTree, describe_row, is_float
 
-# XLA leaves a shorter last axis scalar.
+# A last axis of this length vectorises well.
 _LONG = 32
+# XLA fuses a sum of fewer terms than this with their making, and leaves both scalar.
+_FUSED = 4096
 _ARITHMETIC = {"add", "sub", "mul", "div", "rem", "pow", "atan2", "max", "min", "clamp"}
 _ELEMENTWISE = _ARITHMETIC | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "select_n"}
 
@@ -54,7 +56,7 @@ def when_batched(fn: Callable[[PyTree], PyTree], x: PyTree, no_gradient: str) ->
 
 def _map(program: Program, inputs: list[Value], size: int, inline: set[str]) -> PyTree:
     """The program's results for a batch, which is their first axis and that of `inputs`."""
-    if size < _LONG or not _gains(program):
+    if not _gains(program):
         count, axes = len(program.captured), [0 if batched else None for _, batched in inputs]
         each = jax.vmap(lambda *xs: program(xs[:count], xs[count:]), axes, axis_size=size)
         return each(*(x for x, _ in inputs))
@@ -116,5 +118,13 @@ def _apply(equation: Any, inputs: list[Value], size: int) -> list[Value]:
         shape = (*equation.outvars[0].aval.shape, size)
         arrays = [x if batched else jnp.expand_dims(x, -1) for x, batched in inputs]
         return [(x, True) for x in bind(*(jnp.broadcast_to(x, shape) for x in arrays))]
+    if primitive.name == "reduce_sum" and is_float(arrays[0]) and arrays[0].size < _FUSED:
+        return [(_sum(arrays[0], equation.params["axes"]), True)]
     axes = [-1 if batched else None for _, batched in inputs]
     return [(x, True) for x in jax.vmap(bind, axes, -1)(*arrays)]
+
+
+def _sum(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """A sum as a matrix product, which XLA does not fuse."""
+    ones = jnp.ones([terms.shape[axis] for axis in axes], terms.dtype)
+    return jnp.tensordot(ones, terms, (list(range(len(axes))), axes), precision="highest")

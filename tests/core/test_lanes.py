@@ -74,6 +74,11 @@ def test_keys_and_counts_are_those_of_vmap():
     assert_same(ours, plain)
 
 
+def test_a_sum_keeps_its_infinities():
+    rows = np.float32([[1, 2, -np.inf], [1, np.inf, 2], [np.inf, 1, -np.inf], [1, 2, 3]])
+    assert_same(across(lambda x: (2 * x).sum(), 4, rows), np.array([-np.inf, np.inf, np.nan, 12]))
+
+
 def test_a_long_last_axis_is_left_as_it_is():
     assert not has_batch_last(lambda rows: across(lambda x: x[0] * np.ones(99), SIZE, rows), ROWS)
 
