@@ -46,6 +46,11 @@ def chain_axes(states: PyTree) -> PyTree:
     return jax.tree.map(lambda x: None if _is_shared(x) else 0, states, is_leaf=_is_shared)
 
 
+def has_tuning(states: PyTree) -> bool:
+    """Whether warm-up has anything to learn."""
+    return any(map(_is_shared, jax.tree.leaves(states, is_leaf=_is_shared)))
+
+
 def pool(value: jax.Array, counts: jax.Array, otherwise: Any) -> jax.Array:
     """The mean of `value` over the chains where it `counts`, or `otherwise` if there are none."""
     number = lax.psum(counts.astype(value.dtype), CHAINS)

@@ -20,7 +20,7 @@ from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import PyTree, invalid_value, only_where, select
 from jaxsamp.distributions import tree
 from jaxsamp.mcmc import diagnostics
-from jaxsamp.mcmc.batch import chain_axes, each_chain, resume_chains, start_chains
+from jaxsamp.mcmc.batch import chain_axes, each_chain, has_tuning, resume_chains, start_chains
 from jaxsamp.mcmc.foreign import as_kernel
 from jaxsamp.mcmc.kernel import NO_GRADIENT, Kernel, State
 
@@ -221,16 +221,21 @@ def _advance(
 
         return each_chain(one, keys, states)[0]
 
+    # With nothing to tune, warm-up is blocks that keep nothing, numbered up to -1. That is faster,
+    # and half as much to compile.
+    num_idle = 0 if has_tuning(tally.states) else plan.num_warmup
+    is_even = plan.num_steps % plan.block == num_idle % plan.block == 0
+
     def take_block(number: jax.Array, carry: tuple[PyTree, _Tally]) -> tuple[PyTree, _Tally]:
         samples, tally = carry
-        done = number * plan.block
-        count = jnp.minimum(plan.num_steps - done, plan.block)
-        live = jnp.arange(plan.block) < count
+        done = jnp.maximum(number * plan.block, -num_idle)
+        count = jnp.minimum((number + 1) * plan.block, plan.num_steps) - done
+        live = (jnp.arange(plan.block) < count) & (number >= 0)
         kept = plan.thin - 1 - done % plan.thin + jnp.arange(0, plan.block, plan.thin)
 
         def one(key: Key, state: State) -> tuple[State, Any]:
             keys = step_keys(key, tally.first_step + plan.num_warmup + done, plan.block)
-            state, steps = kernel.steps(keys, count if plan.num_steps % plan.block else None, state)
+            state, steps = kernel.steps(keys, None if is_even else count, state)
             sound = live & (steps.statuses == 0)
             positions, valid = steps.positions, sound
             if plan.thin > 1:
@@ -244,15 +249,21 @@ def _advance(
             return state, (draws, *(select(sound, x, 0).sum(0, x.dtype) for x in counted))
 
         states, (draws, *sums) = each_chain(one, keys, tally.states)
-        rows = jnp.where(kept < count, (done + kept) // plan.thin, plan.num_samples)
+        rows = jnp.where(
+            (kept < count) & (number >= 0), (done + kept) // plan.thin, plan.num_samples
+        )
         samples = jax.tree.map(lambda a, b: a.at[:, rows].set(b, mode="drop"), samples, draws)
         return samples, _Tally(states, tally.first_step, *map(jnp.add, tally[2:], sums))
 
-    if plan.num_warmup:
+    def first_block(tick: jax.Array) -> jax.Array:
+        """The number of the first block that begins at this tick or later."""
+        ahead = jnp.maximum(tick - plan.num_warmup, -num_idle)
+        return jnp.where(ahead == -num_idle, ahead // plan.block, -(-ahead // plan.block))
+
+    if plan.num_warmup > num_idle:
         warmed = lax.fori_loop(start, jnp.minimum(stop, plan.num_warmup), warm_up, tally.states)
         tally = tally._replace(states=warmed)
-    first, last = (-(jnp.minimum(plan.num_warmup - x, 0) // plan.block) for x in (start, stop))
-    result = lax.fori_loop(first, last, take_block, (samples, tally))
+    result = lax.fori_loop(first_block(start), first_block(stop), take_block, (samples, tally))
     return devices.gather(result) if plan.spread else result
 
 

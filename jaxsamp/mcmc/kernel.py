@@ -99,7 +99,7 @@ class Kernel(Struct):
         return self.refresh(state, state.position, key)
 
     def warm_up(self, key: Key, state: State, step: jax.Array, num_warmup: Any) -> State:
-        """A step that may also tune the kernel, under `each_chain`."""
+        """A step that may also change `state.tuning`, under `each_chain`."""
         return self.move(self.noise(key, state), state)[0]
 
     def num_blocks(self) -> int:

@@ -141,24 +141,21 @@ def test_edges_of_the_support_have_the_right_density_and_a_finite_gradient(cls):
 def test_gradients(cls, key):
     twin, (usual, *_), _ = CONTRACT[cls]
     x = twin(*usual).ppf(0.4)
-    for i in range(cls is d.Binomial, len(usual)):
+    fixed = usual[: cls is d.Binomial]
+    free = np.array(usual[len(fixed) :], float)
 
-        def at(value, i=i):
-            return (*usual[:i], value, *usual[i + 1 :])
+    def slopes(of):
+        steps = np.eye(len(free))
+        return [slope(lambda t, s=s: of(twin(*fixed, *(free + t * s))), 0.0) for s in steps]
 
-        def exact(value, at=at):
-            return twin(*at(value)).logpmf(x) if cls in COUNTS else twin(*at(value)).logpdf(x)
-
-        value = float(usual[i])
-        found = jax.grad(lambda v, at=at: cls(*at(v)).log_prob(x))(value)
-        assert found == pytest.approx(slope(exact, value), rel=1e-3, abs=1e-4)
-        if cls not in COUNTS:
-            tangents = jax.jacfwd(lambda v, at=at: jnp.arctan(cls(*at(v)).sample(key, (50_000,))))
-            levels = (np.arange(4000) + 0.5) / 4000
-            expected = slope(
-                lambda v, at=at, q=levels: np.arctan(twin(*at(v)).ppf(q)).mean(), value
-            )
-            assert_mean(tangents(value), expected, bias=1e-3)
+    found = jax.jit(jax.grad(lambda v: cls(*fixed, *v).log_prob(x)))(free)
+    exact = slopes(lambda twin: twin.logpmf(x) if cls in COUNTS else twin.logpdf(x))
+    assert np.array(found) == pytest.approx(exact, rel=1e-3, abs=1e-4)
+    if cls not in COUNTS:
+        tangents = jax.jit(jax.jacfwd(lambda v: jnp.arctan(cls(*v).sample(key, (50_000,)))))
+        levels = (np.arange(4000) + 0.5) / 4000
+        expected = slopes(lambda twin: np.arctan(twin.ppf(levels)).mean())
+        assert_mean(tangents(free), expected, bias=1e-3)
 
 
 @pytest.mark.parametrize("a", [0.3, 900.0, 1100.0, 1e7])

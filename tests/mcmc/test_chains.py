@@ -346,3 +346,15 @@ def test_resuming_with_other_steps_or_another_kernel(key):
 def test_an_integer_start_is_promoted_before_another_block_uses_it(key):
     kernel = js.gibbs({"mu": lambda p: Normal(0, p["tau"] ** -2), "tau": lambda p: Gamma(20, 20)})
     assert kernel.init({"mu": 0, "tau": 1}).position["tau"].dtype == jnp.float32
+
+
+UNTUNED = js.metropolis(lambda x: -(x**2) / 2, step_size=1)
+
+
+@pytest.mark.parametrize("piece_seconds", [0, 0.5])
+def test_warm_up_with_nothing_to_tune_is_steps_that_are_not_kept(piece_seconds, key, monkeypatch):
+    monkeypatch.setattr("jaxsamp.core.loops._PIECE_SECONDS", piece_seconds)
+    whole = js.run_chains(key, UNTUNED, 9.0, num_samples=135, num_warmup=0).samples
+    later = js.run_chains(key, UNTUNED, 9.0, num_samples=30, num_warmup=45, thin=3)
+    assert_same(later.samples, whole[:, 47::3], 1e-5)
+    assert_same(later.acceptance_rate, (np.diff(whole[:, 44:]) != 0).mean(1), 1e-6)
