@@ -31,6 +31,8 @@ Value = tuple[Any, bool]
 def across(fn: Callable[..., PyTree], size: int, *rows: PyTree) -> PyTree:
     """`jax.vmap(fn, axis_size=size)(*rows)`, in whichever layout is faster."""
     program = Program(fn, *describe_row(rows))
+    if not _gains(program):
+        return jax.vmap(program, (None, 0), axis_size=size)(program.captured, rows)
     inputs = [(x, False) for x in program.captured] + [(x, True) for x in jax.tree.leaves(rows)]
     return _map(program, inputs, size, {"jit"})
 
@@ -56,10 +58,6 @@ def when_batched(fn: Callable[[PyTree], PyTree], x: PyTree, no_gradient: str) ->
 
 def _map(program: Program, inputs: list[Value], size: int, inline: set[str]) -> PyTree:
     """The program's results for a batch, which is their first axis and that of `inputs`."""
-    if not _gains(program):
-        count, axes = len(program.captured), [0 if batched else None for _, batched in inputs]
-        each = jax.vmap(lambda *xs: program(xs[:count], xs[count:]), axes, axis_size=size)
-        return each(*(x for x, _ in inputs))
     inputs = [(jnp.moveaxis(x, 0, -1) if batched else x, batched) for x, batched in inputs]
     outputs = [
         jnp.moveaxis(x, -1, 0) if batched else lax.broadcast(x, (size,))

@@ -230,7 +230,8 @@ def _advance(
         samples, tally = carry
         done = jnp.maximum(number * plan.block, -num_idle)
         count = jnp.minimum((number + 1) * plan.block, plan.num_steps) - done
-        live = (jnp.arange(plan.block) < count) & (number >= 0)
+        num_live = jnp.where(number >= 0, count, 0)
+        live = jnp.arange(plan.block) < num_live
         kept = plan.thin - 1 - done % plan.thin + jnp.arange(0, plan.block, plan.thin)
 
         def one(key: Key, state: State) -> tuple[State, Any]:
@@ -249,9 +250,7 @@ def _advance(
             return state, (draws, *(select(sound, x, 0).sum(0, x.dtype) for x in counted))
 
         states, (draws, *sums) = each_chain(one, keys, tally.states)
-        rows = jnp.where(
-            (kept < count) & (number >= 0), (done + kept) // plan.thin, plan.num_samples
-        )
+        rows = jnp.where(kept < num_live, (done + kept) // plan.thin, plan.num_samples)
         samples = jax.tree.map(lambda a, b: a.at[:, rows].set(b, mode="drop"), samples, draws)
         return samples, _Tally(states, tally.first_step, *map(jnp.add, tally[2:], sums))
 

@@ -123,12 +123,15 @@ class _Slice(Continuous):
         machine = _Machine(
             free=state.inner,
             log=jnp.zeros_like(depth),
+            current=zero,
             log_density=state.log_density,
+            low=zero,
+            high=zero,
+            spare=zero,
             update=none,
             stage=none + _FRESH,
             capped=none,
             status=status,
-            **dict.fromkeys(("current", "low", "high", "spare"), zero),
         )
         machine = lax.while_loop(lambda m: any_in_batch(going(m)), turn, firm(machine))
 
