@@ -1,7 +1,7 @@
 """Differentiable sampling on JAX."""
 
 from jaxsamp import distributions, plot
-from jaxsamp.core.batching import map_runs
+from jaxsamp._jax.batching import map_runs
 from jaxsamp.core.constraints import fixed, interval, positive
 from jaxsamp.core.status import SamplingError, Status, check
 from jaxsamp.direct.bound import find_log_bound

@@ -1,1 +1,1 @@
-"""What every sampler stands on: results, input checks, keys, compilation and batching."""
+"""The shared vocabulary: statuses, input conversion, pytrees and constraints."""

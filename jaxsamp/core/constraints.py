@@ -38,7 +38,7 @@ class Constraint(Struct):
         )
         return value, jnp.where(inside, slope, -jnp.inf)
 
-    def release(self, value: jax.Array) -> jax.Array:
+    def unconstrain(self, value: jax.Array) -> jax.Array:
         """The inverse of `constrain`, which is not finite outside the bounds."""
         if self.low is None:
             return value if self.high is None else jnp.log(self.high - value)
@@ -106,8 +106,8 @@ class FreeSpace:
         )
 
     def to_steps(self, position: PyTree) -> jax.Array:
-        """`release`, in a fit's units of step."""
-        return self.release(position) / self.units()
+        """`unconstrain`, in a fit's units of step."""
+        return self.unconstrain(position) / self.units()
 
     def from_steps(self, vector: jax.Array) -> PyTree:
         """The inverse of `to_steps`."""
@@ -119,10 +119,10 @@ class FreeSpace:
         sizes = [jnp.abs(x) if rule.low is None and rule.high is None else 1 for rule, x in pairs]
         return jnp.maximum(self.ravel(self.structure.unflatten(sizes)), 1)
 
-    def release(self, position: PyTree) -> jax.Array:
+    def unconstrain(self, position: PyTree) -> jax.Array:
         """The vector that stands for a position."""
         pairs = zip(self.rules, jax.tree.leaves(position), strict=True)
-        return self.ravel(jax.tree.unflatten(self.structure, [r.release(x) for r, x in pairs]))
+        return self.ravel(jax.tree.unflatten(self.structure, [r.unconstrain(x) for r, x in pairs]))
 
     def constrain(self, vector: jax.Array) -> PyTree:
         """The position that a vector stands for."""

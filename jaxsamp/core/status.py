@@ -31,6 +31,8 @@ class Status(enum.IntEnum):
     ZERO_GRADIENT = 12
     COLLAPSED = 13
     NOT_SETTLED = 14
+    LOST_TRACK = 15
+    DEGENERATE = 16
 
 
 _MESSAGES = {
@@ -87,7 +89,17 @@ _MESSAGES = {
     Status.NOT_SETTLED: (
         "the trace is still moving. Raise num_steps, or go on from the parameters reached"
     ),
+    Status.LOST_TRACK: (
+        "the filter lost the state: the data are where hardly any particle is, so its estimates "
+        "from there on may be far off. Use more particles or a proposal, start the state near the "
+        "data, or give the model heavier tails or more noise"
+    ),
+    Status.DEGENERATE: (
+        "the sample rests on a handful of draws, so its estimates and their errors may be far "
+        "off. Use more samples, or a proposal that is closer to the target"
+    ),
 }
+_SOFT = Status.STUCK, Status.NOT_SETTLED, Status.LOST_TRACK, Status.DEGENERATE
 
 
 class SamplingError(RuntimeError):
@@ -155,6 +167,11 @@ def require_one(result: Any, rank: int = 0) -> None:
 def either(before: Any, after: Any) -> jax.Array:
     """The status `before` if that is a failure, and otherwise `after`."""
     return jnp.where(before != 0, before, after)
+
+
+def hard_failure(status: Any) -> jax.Array:
+    """The status if it leaves no numbers, and OK if it only casts doubt on them."""
+    return jnp.where(jnp.isin(status, np.array(_SOFT)), 0, status)
 
 
 def first_failure(causes: Mapping[Status, Any], before: Any = Status.OK.value) -> jax.Array:

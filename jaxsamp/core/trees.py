@@ -120,6 +120,6 @@ def has_moved(before: PyTree, after: PyTree) -> jax.Array:
     return jnp.array(jax.tree.leaves(changes)).any()
 
 
-def firm(tree: PyTree) -> PyTree:
+def strongly_typed(tree: PyTree) -> PyTree:
     """The pytree with no weak types, so that a loop's state keeps one signature."""
     return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.asarray(x).dtype), tree)

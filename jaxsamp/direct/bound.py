@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxsamp._jax.compiled import compiled
+from jaxsamp._jax.gradients import without_gradient
+from jaxsamp._jax.indexing import take
+from jaxsamp._jax.random import Key, as_key
 from jaxsamp.core.arrays import as_count, as_floats
-from jaxsamp.core.compiled import compiled
-from jaxsamp.core.gradients import without_gradient
-from jaxsamp.core.indexing import take
-from jaxsamp.core.random import Key, as_key
 from jaxsamp.core.trees import LogDensity, PyTree, is_finite, is_float, only_where, select
-from jaxsamp.direct.importance import log_ratio, require_pair
+from jaxsamp.direct.importance import as_target, log_ratio
 from jaxsamp.distributions import tree
 from jaxsamp.weights.logspace import failure_of, peak_of
 
@@ -31,7 +31,7 @@ def find_log_bound(
     peak; `rejection_sample` reports one that it meets. The result is NaN if a density is.
     """
     key = as_key(key)
-    require_pair(log_density, proposal)
+    log_density = as_target(log_density, proposal)
     return _find_log_bound(key, log_density, proposal, size=as_count(num_samples, "num_samples"))
 
 

@@ -5,10 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsamp._jax.compiled import compiled
+from jaxsamp._jax.gradients import void_gradient
+from jaxsamp._jax.random import Key, as_key
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_count, as_scalar
-from jaxsamp.core.compiled import compiled
-from jaxsamp.core.gradients import void_gradient
-from jaxsamp.core.random import Key, as_key
 from jaxsamp.core.status import Status
 from jaxsamp.core.trees import LogDensity, PyTree, is_invalid
 from jaxsamp.distributions import tree
@@ -28,13 +29,13 @@ def importance_sample(
         num_samples: how many to draw.
     """
     key = as_key(key)
-    require_pair(log_density, proposal)
+    log_density = as_target(log_density, proposal)
     size = as_count(num_samples, "num_samples")
     return _importance_sample(key, log_density, proposal, num_samples=size)
 
 
-def require_pair(log_density: Any, proposal: Any) -> None:
-    """Raise unless these are a function and a distribution, in that order."""
+def as_target(log_density: Any, proposal: Any) -> LogDensity:
+    """The log density, if these are a function and a distribution, in that order."""
     if not callable(log_density) or tree.is_distribution(log_density):
         raise TypeError(
             "log_density must be a function, such as a distribution's `log_prob`, and got "
@@ -42,6 +43,7 @@ def require_pair(log_density: Any, proposal: Any) -> None:
         )
     if not tree.has_density(proposal):
         raise TypeError("The proposal needs a density: give its Custom a log_prob.")
+    return as_function(log_density, "log_density")
 
 
 def log_ratio(log_density: LogDensity, proposal: PyTree, x: PyTree) -> tuple[jax.Array, jax.Array]:

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
+from jaxsamp._jax.compiled import compiled
+from jaxsamp._jax.gradients import tangent_only
+from jaxsamp._jax.random import Key, Shape, as_key, uniform
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_floats, as_scalar, as_shape
-from jaxsamp.core.compiled import compiled, hold
-from jaxsamp.core.gradients import tangent_only
-from jaxsamp.core.random import Key, Shape, as_key, uniform
 from jaxsamp.core.trees import only_where
 
 Scalar = Callable[[jax.Array], Any]
@@ -29,7 +30,7 @@ def inverse_transform(key: Key, quantile: Scalar, shape: Shape | int = ()) -> ja
         quantile: a function of one number. Draws are differentiable in what it closes over.
         shape: the shape of the result.
     """
-    return _inverse_transform(as_key(key), quantile, shape=as_shape(shape))
+    return _inverse_transform(as_key(key), as_function(quantile, "quantile"), shape=as_shape(shape))
 
 
 @compiled
@@ -58,7 +59,7 @@ def quantile_from_cdf(cdf: Scalar, lower: Any = -math.inf, upper: Any = math.inf
     Raises:
         ValueError: if `cdf` does not rise from 0 to 1. When traced, the quantiles are NaN.
     """
-    cdf = hold(cdf, "cdf")
+    cdf = as_function(cdf, "cdf")
     low, high, ok = _bracket(cdf, *as_bounds(lower, upper))
     if not isinstance(ok, jax.core.Tracer) and not ok:
         raise ValueError("cdf must rise from 0 to 1 between the bounds, and does not.")
@@ -87,8 +88,8 @@ def _bracket(cdf: Scalar, lower: jax.Array, upper: jax.Array) -> tuple[jax.Array
     bottom = len(points) - 1 - jnp.argmax(before <= jnp.maximum(jnp.nanmin(before), 0))
     starts = levels[bottom] < _SLACK
     has_atom = ~starts & jnp.isfinite(lower) & (levels[-1] >= levels[0])
-    strays = (jnp.isfinite(levels) & (jnp.abs(levels - 0.5) > 0.5 + _SLACK)).any()
-    ok = (starts | has_atom) & (levels[top] > 1 - _SLACK) & ~strays
+    out_of_range = (jnp.isfinite(levels) & (jnp.abs(levels - 0.5) > 0.5 + _SLACK)).any()
+    ok = (starts | has_atom) & (levels[top] > 1 - _SLACK) & ~out_of_range
     return points[jnp.where(has_atom, 0, bottom)], points[top], ok
 
 

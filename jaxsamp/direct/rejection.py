@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._device.prefix_sum import prefix_sum
+from jaxsamp._jax.compiled import compiled
+from jaxsamp._jax.gradients import without_gradient
+from jaxsamp._jax.indexing import put
+from jaxsamp._jax.loops import any_in_batch
+from jaxsamp._jax.random import Key, as_key, derive, uniform
 from jaxsamp.core.arrays import as_count, as_floats
-from jaxsamp.core.compiled import compiled
-from jaxsamp.core.gradients import without_gradient
-from jaxsamp.core.indexing import put, running_sum
-from jaxsamp.core.loops import any_in_batch
-from jaxsamp.core.random import Key, as_key, derive, uniform
 from jaxsamp.core.status import Result, Status, first_failure
-from jaxsamp.core.trees import LogDensity, PyTree, firm, only_where, select
-from jaxsamp.direct.importance import log_ratio, require_pair
+from jaxsamp.core.trees import LogDensity, PyTree, only_where, select, strongly_typed
+from jaxsamp.direct.importance import as_target, log_ratio
 from jaxsamp.distributions import tree
 from jaxsamp.weights.logspace import failure_of, peak_of
 
@@ -65,7 +66,7 @@ def rejection_sample(
         min_acceptance_rate: give up, with a status, once the rate is clearly below this.
     """
     key = as_key(key)
-    require_pair(log_density, proposal)
+    log_density = as_target(log_density, proposal)
     (log_bound,) = as_floats(log_bound)
     if log_bound.shape:
         raise ValueError(f"log_bound must be one number, and has shape {log_bound.shape}.")
@@ -108,7 +109,7 @@ def _rejection_sample(
         draw_key, test_key = (derive(key, tally.rounds, family) for family in range(2))
         draws, (ratio, terms) = propose(draw_key)
         accept = jnp.log(uniform(test_key, (block,), ratio.dtype)) < ratio - log_bound
-        counts = running_sum(accept.astype(jnp.float32))
+        counts = prefix_sum(accept)
         # The rest go to a spare last row: skipping them would be a branch that no CPU can predict.
         slots = jnp.where(accept, jnp.minimum(tally.accepted + counts - 1, size), size)
         kept = jax.tree.map(lambda rows, new: put(rows, slots, new), kept, draws)
@@ -128,7 +129,7 @@ def _rejection_sample(
         draws, (ratio, _) = jax.eval_shape(propose, key)
         kept = jax.tree.map(lambda x: jnp.zeros((size + 1, *x.shape[1:]), x.dtype), draws)
         status = first_failure({Status.INVALID_DENSITY: jnp.isnan(log_bound)})
-        tally = firm(
+        tally = strongly_typed(
             _Tally(jnp.int32(0), jnp.int32(0), jnp.full((), -jnp.inf, ratio.dtype), status)
         )
         kept, tally = lax.while_loop(lambda s: any_in_batch(going(s[1])), one_round, (kept, tally))

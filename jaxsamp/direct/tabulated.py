@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
+from jaxsamp._device.fusion import cache_blocked
+from jaxsamp._jax.compiled import compiled
+from jaxsamp._jax.gradients import tangent_only
+from jaxsamp._jax.indexing import owners, take
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_floats, as_scalar
-from jaxsamp.core.compiled import compiled
-from jaxsamp.core.gradients import tangent_only
-from jaxsamp.core.indexing import owners, take
 from jaxsamp.core.trees import only_where
-from jaxsamp.core.vectors import in_cache
 from jaxsamp.direct.inverse import Scalar, as_bounds
 
 _FIRST_CELLS = 2**14
@@ -52,7 +53,7 @@ def quantile_from_log_density(log_density: Scalar, lower: Any, upper: Any) -> Sc
         ValueError: if the density is NaN, has no mass, or cannot be integrated to one part in a
             thousand. When traced, the quantiles are NaN.
     """
-    table = _tabulate(log_density, *as_bounds(lower, upper))
+    table = _tabulate(as_function(log_density, "log_density"), *as_bounds(lower, upper))
     if not isinstance(table.ok, jax.core.Tracer) and not table.ok:
         raise ValueError(
             "log_density cannot be integrated between the bounds: it is NaN, has no mass, is "
@@ -166,7 +167,7 @@ def _look_up(table: _Table, u: Any) -> jax.Array:
 @compiled
 def _interpolate(table: _Table, u: jax.Array) -> jax.Array:
     level = jnp.clip(lax.stop_gradient(u), jnp.finfo(u.dtype).tiny, table.levels[-1])
-    cell = in_cache(functools.partial(_search, table.levels), level.ravel()).reshape(u.shape)
+    cell = cache_blocked(functools.partial(_search, table.levels), level.ravel()).reshape(u.shape)
     columns = table.nodes[:-1], table.nodes[1:], table.levels[:-1], table.levels[1:], *table[2:4]
     start, stop, below, above, tilt, density = take(columns, jnp.clip(cell, 0, _CELLS - 1))
     # Within a cell the density is taken as a line, whose integral is inverted in closed form.

@@ -7,10 +7,11 @@ from typing import Any, ClassVar, Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core import random
+from jaxsamp._jax import random
+from jaxsamp._jax.compiled import compiled
+from jaxsamp._jax.random import Key, Shape, as_key, split_key
+from jaxsamp._jax.user_code import as_optional_function
 from jaxsamp.core.arrays import as_arrays, as_floats, as_shape
-from jaxsamp.core.compiled import compiled, hold
-from jaxsamp.core.random import Key, Shape, as_key, split_key
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.core.trees import PyTree, is_float
 
@@ -116,8 +117,8 @@ class Custom(Struct):
         if sample is None and log_prob is None:
             raise TypeError("Custom needs a sample function, a log_prob function, or both.")
         self._set(
-            sampler=None if sample is None else hold(sample, "sample"),
-            density=None if log_prob is None else hold(log_prob, "log_prob"),
+            sampler=as_optional_function(sample, "sample"),
+            density=as_optional_function(log_prob, "log_prob"),
             has_rsample=has_rsample,
         )
 

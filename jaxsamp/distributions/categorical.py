@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._jax.random import Shape
 from jaxsamp.core.arrays import as_floats
-from jaxsamp.core.random import Shape
 from jaxsamp.core.trees import invalid_value
 from jaxsamp.distributions.base import FromNoise, guard, is_positive
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core import random
+from jaxsamp._jax import random
 from jaxsamp.distributions.base import LOG_ROOT_TWO_PI, FromNoise, guard, is_positive
 
 

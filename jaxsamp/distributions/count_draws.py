@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.indexing import to_int
+from jaxsamp._device.prefix_sum import to_int
 from jaxsamp.distributions.retry import Stream, elementwise, uniforms, until_accepted
 from jaxsamp.distributions.saddle import count_remainder, log_binomial, log_poisson
 

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsamp._jax.random import Key, Shape, fork
 from jaxsamp.core.arrays import as_array, as_floats
-from jaxsamp.core.random import Key, Shape, fork
 from jaxsamp.core.trees import invalid_value, is_float
 from jaxsamp.distributions import count_draws
 from jaxsamp.distributions.base import Builtin, guard, is_positive

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.random import Key, Shape, fork, uniform
+from jaxsamp._jax.random import Key, Shape, fork, uniform
 from jaxsamp.distributions.base import Builtin, guard, is_positive
 from jaxsamp.distributions.retry import Stream, elementwise, until_accepted
 from jaxsamp.distributions.saddle import log_binomial, log_poisson, stirling_remainder

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core import random
+from jaxsamp._jax import random
+from jaxsamp._jax.random import Shape
 from jaxsamp.core.arrays import as_floats
 from jaxsamp.core.matrices import apply, masked_factor, whiten
-from jaxsamp.core.random import Shape
 from jaxsamp.distributions.base import LOG_ROOT_TWO_PI, FromNoise
 
 

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.indexing import take, true_indices
-from jaxsamp.core.random import Key, Shape, key_words, positions, uniform_pair
-from jaxsamp.core.vectors import flattened, in_cache
+from jaxsamp._device import tricks
+from jaxsamp._device.fusion import cache_blocked, flattened
+from jaxsamp._jax.indexing import take, true_indices
+from jaxsamp._jax.random import Key, Shape, key_words, positions, uniform_pair
 
 # Every sampler here accepts at least half the time, so this is never reached.
 _MAX_ATTEMPTS = 200
@@ -29,7 +30,7 @@ def elementwise(sampler: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 
     @flattened
     def flat(*vectors: jax.Array) -> jax.Array:
-        return in_cache(lambda a, b, index, *params: sampler((a, b, index), *params), *vectors)
+        return cache_blocked(lambda a, b, index, *params: sampler((a, b, index), *params), *vectors)
 
     def sample(key: Key, shape: Shape, *params: jax.Array) -> jax.Array:
         return flat(*key_words(key), positions(shape), *params)
@@ -50,7 +51,7 @@ def until_accepted(
     The first of `params` gives the type of the uniforms.
     """
     size = len(values)
-    few = size // _SHRINK if size >= _WORTH_COMPACTING else 0
+    few = size // _SHRINK if size >= _WORTH_COMPACTING and tricks.uses("compact_retries") else 0
 
     def retry(stream: Stream, params: Any, state: Any, leave: int) -> Any:
         def again(state: Any) -> Any:

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._jax.gradients import refuse_gradient, without_gradient
+from jaxsamp._jax.programs import Program
+from jaxsamp._jax.random import Key, Shape, fork, split_key
+from jaxsamp._jax.score import score
+from jaxsamp._jax.user_code import call_user
+from jaxsamp._jax.vmap import fast_vmap
 from jaxsamp.core.arrays import as_array, as_arrays
-from jaxsamp.core.gradients import refuse_gradient, without_gradient
-from jaxsamp.core.lanes import across
-from jaxsamp.core.programs import Program
-from jaxsamp.core.random import Key, Shape, fork, split_key
-from jaxsamp.core.score import score
 from jaxsamp.core.trees import PyTree, describe_row, is_float, shapes
 from jaxsamp.distributions.base import Builtin, Custom, FromNoise
 from jaxsamp.distributions.continuous import Normal
@@ -60,6 +61,30 @@ def _is_part(node: Any) -> bool:
     return is_distribution(node) or (isinstance(node, list) and hasattr(as_arrays(node), "dtype"))
 
 
+def _through_tape(fn: Callable[..., Any], part: Any, *args: Any) -> Any:
+    """`fn(part, *args)`. The methods of any distribution but ours are the user's code."""
+    return fn(part, *args) if isinstance(part, Builtin | Custom) else call_user(fn, part, *args)
+
+
+def _ask(part: Any, method: str, value: PyTree) -> Any:
+    return _through_tape(_call_method, part, method, value)
+
+
+def _call_method(part: Any, name: str, value: PyTree) -> Any:
+    return getattr(part, name)(value)
+
+
+def _attribute(part: Any, name: str) -> Any:
+    return _through_tape(_get_attribute, part, name)
+
+
+def _get_attribute(part: Any, name: str) -> Any:
+    try:
+        return getattr(part, name, None)
+    except NotImplementedError:
+        return None
+
+
 def has_density(distribution: PyTree) -> bool:
     """Whether every part can be scored."""
     return not any(isinstance(x, Custom) and x.density is None for x in split(distribution)[0])
@@ -74,7 +99,7 @@ def sample_unweighted(key: Key, distribution: PyTree) -> PyTree:
     """`sample` where there is no weight to carry a score term, so that needing one raises."""
     drawn = sample(key, distribution)
     rough = [part for part in split(distribution)[0] if not _is_pathwise(part)]
-    captured = Program(lambda: [part.sample(jax.random.key(0)) for part in rough]).captured
+    captured = Program(lambda: [_ask(part, "sample", jax.random.key(0)) for part in rough]).captured
     return refuse_gradient(drawn, captured, _NO_PATHWISE)
 
 
@@ -98,7 +123,7 @@ def sample_each(
         distribution = make(given)
         return then(given, distribution, from_noise(distribution, noise))
 
-    return across(one, size, inputs, sources[0](key, (size,)))
+    return fast_vmap(one, size, inputs, sources[0](key, (size,)))
 
 
 def noise_source(distribution: PyTree) -> Callable[..., list[Any]]:
@@ -128,8 +153,10 @@ def from_noise(distribution: PyTree, noise: list[Any]) -> PyTree:
         if not is_distribution(part):
             return part
         if not has_density(part) and not part.has_rsample:
-            return without_gradient(lambda: part.sample(noise), _NO_GRADIENT)
-        drawn = part.from_noise(noise) if isinstance(part, FromNoise) else part.sample(noise)
+            return without_gradient(lambda: _ask(part, "sample", noise), _NO_GRADIENT)
+        drawn = (
+            part.from_noise(noise) if isinstance(part, FromNoise) else _ask(part, "sample", noise)
+        )
         return drawn if _is_pathwise(part) else lax.stop_gradient(drawn)
 
     parts, structure = split(distribution)
@@ -137,7 +164,7 @@ def from_noise(distribution: PyTree, noise: list[Any]) -> PyTree:
 
 
 def _is_pathwise(part: Any) -> bool:
-    return not is_distribution(part) or getattr(part, "has_rsample", False)
+    return not is_distribution(part) or _attribute(part, "has_rsample")
 
 
 def score_term(distribution: PyTree, draw: PyTree) -> Any:
@@ -185,9 +212,9 @@ def terms(part: Any, value: PyTree, name: str = "The value") -> jax.Array:
     if not isinstance(part, Builtin | Custom) and hasattr(like, "dtype") and not is_float(like):
         # Counts with gaps arrive as floats, which other libraries' mass functions may refuse.
         whole = jnp.asarray(value).astype(like.dtype)
-        result = jnp.asarray(part.log_prob(whole))
+        result = jnp.asarray(_ask(part, "log_prob", whole))
         return jnp.where(jnp.all(whole == value), result, -jnp.inf)
-    result = jnp.asarray(part.log_prob(value))
+    result = jnp.asarray(_ask(part, "log_prob", value))
     if result.ndim and not any(
         x.shape[: result.ndim] == result.shape for x in jax.tree.leaves(value)
     ):
@@ -208,8 +235,12 @@ def describe(part: Any) -> PyTree:
         return part
     if isinstance(part, Custom) and part.sampler is None:
         return None
+    return jax.eval_shape(lambda: _through_tape(_try_sample, part, jax.random.key(0)))
+
+
+def _try_sample(part: Any, key: Key) -> PyTree:
     try:
-        return jax.eval_shape(lambda: part.sample(jax.random.key(0)))
+        return part.sample(key)
     except NotImplementedError:
         return None
 
@@ -225,7 +256,4 @@ def bounds(part: Any) -> PyTree:
     """The values at which a part's density drops to zero, as far as it declares them."""
     if not is_distribution(part):
         return part
-    try:
-        return getattr(part, "support", None)
-    except NotImplementedError:
-        return None
+    return _attribute(part, "support")

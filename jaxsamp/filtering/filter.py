@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsamp._jax.programs import is_tracing
+from jaxsamp._jax.random import Key, as_key
+from jaxsamp._jax.user_code import as_optional_function
 from jaxsamp.core.arrays import as_array, leading_size
-from jaxsamp.core.programs import is_tracing
-from jaxsamp.core.random import Key, as_key
 from jaxsamp.core.trees import PyTree, is_float
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.run import FilterResult, FilterState, run_filter
@@ -59,8 +60,7 @@ def particle_filter(
     key = as_key(key)
     params, observations, inputs = as_problem(model, params, observations, inputs)
     settings = as_filter(model, num_particles, proposal, resampler, ess_threshold)
-    if record is not None and not callable(record):
-        raise TypeError(f"record must be a function of a WeightedSample, and got {record!r}.")
+    record = as_optional_function(record, "record")
     if start is not None:
         _require_start(start, settings.num_particles)
     length = leading_size(observations, "observations")

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._jax.indexing import take
+from jaxsamp._jax.random import Key
 from jaxsamp.core.arrays import leading_size
-from jaxsamp.core.indexing import take
-from jaxsamp.core.random import Key
 from jaxsamp.core.status import Status, first_failed
 from jaxsamp.core.trees import PyTree, cast_like, first_row
 from jaxsamp.distributions import tree

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._jax.compiled import compiled
+from jaxsamp._jax.random import Key, as_key, step_keys
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_arrays, as_count, as_rows, leading_size, require_like
-from jaxsamp.core.compiled import compiled, hold
-from jaxsamp.core.random import Key, as_key, step_keys
-from jaxsamp.core.slips import require_arguments
+from jaxsamp.core.hints import require_arguments
 from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import PyTree, cast_like, first_row, is_invalid
@@ -24,8 +25,6 @@ class StateSpaceModel(Struct):
     x_0 ~ `initial(p)`; then for t = 1..T, x_t ~ `transition(p, x_{t-1}, u_t)` and
     y_t ~ `observation(p, x_t, u_t)`. Each function returns a distribution, or a pytree of
     distributions and plain arrays. `u` is None if there are no inputs.
-
-    A model owns its compiled code: keep it, and pass what changes as parameters or inputs.
     """
 
     initial: Callable[[PyTree], PyTree]
@@ -35,7 +34,7 @@ class StateSpaceModel(Struct):
     def __post_init__(self) -> None:
         for name, fn in list(vars(self).items()):
             require_arguments(fn, name, "params" if name == "initial" else "params, x, u")
-            self._set(**{name: hold(fn, name)})
+            self._set(**{name: as_function(fn, name)})
 
     def log_joint(
         self,

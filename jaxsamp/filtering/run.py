@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsamp._jax.compiled import compiled
+from jaxsamp._jax.gradients import long_scan, tangent_only, zero_gradient_on_failure
+from jaxsamp._jax.random import Key
 from jaxsamp.core.arrays import leading_size
-from jaxsamp.core.compiled import compiled
-from jaxsamp.core.gradients import long_scan, shield, tangent_only
-from jaxsamp.core.random import Key
 from jaxsamp.core.status import Result, Status, either, first_failed, first_failure
 from jaxsamp.core.struct import Struct
-from jaxsamp.core.trees import PyTree, firm, first_row, only_where, select
+from jaxsamp.core.trees import PyTree, first_row, only_where, select, strongly_typed
 from jaxsamp.filtering.observations import prepare
 from jaxsamp.filtering.step import Cloud, Filter, as_cloud, draw_noise
 from jaxsamp.weights.logspace import failure_mark, weighted_moments
@@ -68,7 +68,7 @@ def run_filter(
         result = _filter(key, settings, params, observations, inputs, record, start, num_rows)
         return result, result.status == 0
 
-    return shield(attempt)
+    return zero_gradient_on_failure(attempt)
 
 
 def _filter(
@@ -96,7 +96,7 @@ def _filter(
         cloud = settings.start(initial_key, params, first_row(inputs))
         status = cloud.weights.status
     else:
-        cloud = firm(as_cloud(start.particles.samples, start.particles.log_weights))
+        cloud = strongly_typed(as_cloud(start.particles.samples, start.particles.log_weights))
         status = either(start.status, cloud.weights.status)
     if num_rows is not None:
         status = first_failure({Status.INVALID_NUM_ROWS: active.sum() != num_rows}, status)

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsamp._jax.compiled import compiled
+from jaxsamp._jax.gradients import without_gradient
+from jaxsamp._jax.indexing import put, take
+from jaxsamp._jax.memory import require_room, size_of
+from jaxsamp._jax.random import Key, as_key, clone_keys, fork, integers, step_keys, uniform
 from jaxsamp.core.arrays import as_count, promote
-from jaxsamp.core.compiled import compiled
-from jaxsamp.core.gradients import without_gradient
-from jaxsamp.core.indexing import put, take
-from jaxsamp.core.memory import require_room, size_of
-from jaxsamp.core.random import Key, as_key, fork, integers, step_keys, uniform, unused
 from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.trees import PyTree, first_row, only_where, select
 from jaxsamp.filtering.history import History, Path, run_history, transition_log_prob
@@ -139,7 +139,7 @@ def draw_paths(
         distinct = put(jnp.zeros(len(parents), jnp.int32), indices, jnp.int32(1)).sum()
         indices = take(parents, indices)
         current = log_prob(take(particles, indices), states)
-        for pool_noise, shift, test_key in unused(moves):
+        for pool_noise, shift, test_key in clone_keys(moves):
             pool = ancestors("systematic", pool_noise, weights, num_paths)
             other = take(pool, jnp.where(deal < shift, deal + num_paths, deal) - shift)
             value = log_prob(take(particles, other), states)

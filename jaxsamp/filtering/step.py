@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._jax.gradients import refuse_gradient, tangent_only, void_gradient
+from jaxsamp._jax.indexing import take
+from jaxsamp._jax.loops import any_in_batch
+from jaxsamp._jax.random import Key, clone_keys, step_keys
+from jaxsamp._jax.user_code import as_optional_function
+from jaxsamp._jax.vmap import fast_vmap
 from jaxsamp.core.arrays import as_count, require_like
-from jaxsamp.core.compiled import hold
-from jaxsamp.core.gradients import refuse_gradient, tangent_only, void_gradient
-from jaxsamp.core.indexing import take
-from jaxsamp.core.lanes import across
-from jaxsamp.core.loops import any_in_batch
-from jaxsamp.core.random import Key, step_keys, unused
-from jaxsamp.core.slips import require_arguments
+from jaxsamp.core.hints import require_arguments
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.struct import Struct, static
-from jaxsamp.core.trees import PyTree, cast_like, firm, is_float, is_invalid, select
+from jaxsamp.core.trees import PyTree, cast_like, is_float, is_invalid, select, strongly_typed
 from jaxsamp.distributions import Custom, tree
 from jaxsamp.filtering.model import StateSpaceModel, as_state
 from jaxsamp.filtering.observations import Row, observation_log_prob
@@ -78,14 +78,6 @@ class Filter(Struct):
     least_log_fit: float | None = static(default=None)
     """If set, the log density of an impossible observation."""
 
-    def held(self) -> "Filter":
-        """The settings with functions that own compiled code, as a kernel's do."""
-        proposal, resampler = self.proposal, self.resampler
-        return self._replace(
-            proposal=proposal and hold(proposal, "proposal"),
-            resampler=hold(resampler, "resampler") if callable(resampler) else resampler,
-        )
-
     def start(self, key: Key, params: PyTree, inputs: PyTree) -> Cloud:
         """Draw the initial particles. `inputs` is any one row."""
 
@@ -102,7 +94,7 @@ class Filter(Struct):
         status = first_failure({Status.INVALID_DRAW: invalid.any()})
         total = jnp.asarray(size, scores.dtype)
         weights = Weights(jnp.ones_like(scores), total, jnp.zeros_like(total), total, status)
-        return firm(Cloud(particles, scores - math.log(size), weights))
+        return strongly_typed(Cloud(particles, scores - math.log(size), weights))
 
     def step(self, params: PyTree, cloud: Cloud, row: Row, noise: Noise) -> tuple[Cloud, jax.Array]:
         """Resample, move and weigh. Returns the new particles, and each one's ancestor."""
@@ -125,7 +117,7 @@ class Filter(Struct):
         weights = lax.stop_gradient(cloud.weights)
 
         def choose() -> jax.Array:
-            return ancestors(self.resampler, unused(noise.resampling), weights, size)
+            return ancestors(self.resampler, clone_keys(noise.resampling), weights, size)
 
         if self.always:
             due, indices = jnp.array(True), choose()
@@ -168,7 +160,9 @@ class Filter(Struct):
                 return cast_like(state, parent), jnp.asarray(gain, log_weights.dtype)
 
             given = parents, jnp.arange(size)
-            return tree.sample_each(unused(key), lambda given: make(given[0]), given, size, weigh)
+            return tree.sample_each(
+                clone_keys(key), lambda given: make(given[0]), given, size, weigh
+            )
 
         if self.proposal is None:
             states, gains = draw(transition)
@@ -187,7 +181,7 @@ class Filter(Struct):
             return jnp.where(prior == -jnp.inf, prior, flagged).astype(prior.dtype), lossy
 
         priors = jnp.where(log_weights == -jnp.inf, log_weights, log_weights + gains)
-        log_weights, lossy = across(weigh, size, states, priors)
+        log_weights, lossy = fast_vmap(weigh, size, states, priors)
         return as_cloud(states, log_weights).failing(lossy[0], Status.PARTLY_MISSING)
 
 
@@ -207,7 +201,14 @@ def as_filter(
         ess_threshold = float(ess_threshold)
         always = {0.0: False, 1.0: True}.get(ess_threshold)
     size = as_count(num_particles, "num_particles")
-    return Filter(model, proposal, as_resampler(resampler), ess_threshold, always, size)
+    return Filter(
+        model,
+        as_optional_function(proposal, "proposal"),
+        as_resampler(resampler),
+        ess_threshold,
+        always,
+        size,
+    )
 
 
 def _correction(transition: PyTree, proposal: PyTree, state: PyTree) -> jax.Array:

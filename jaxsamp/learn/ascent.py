@@ -6,22 +6,24 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsamp.core.compiled import recall
-from jaxsamp.core.random import Key
+from jaxsamp._jax.random import Key
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.trees import PyTree, flatten, is_finite
 from jaxsamp.learn.loop import Method, Step
 
 
 def as_optimizer(optimizer: Any) -> Any:
-    """An optax optimiser, or None, in a form that owns its compiled code."""
+    """An optax optimiser, or None, as a pytree."""
     if optimizer is None:
         return None
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"optimizer must be one of optax's, such as optax.adam(0.05), not {optimizer!r}."
         )
-    return optax.GradientTransformation(recall(optimizer.init), recall(optimizer.update))
+    return optax.GradientTransformation(
+        as_function(optimizer.init, "init"), as_function(optimizer.update, "update")
+    )
 
 
 class Gradient(NamedTuple):

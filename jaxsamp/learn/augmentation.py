@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from jaxsamp._jax.compiled import compiled
+from jaxsamp._jax.random import Key, as_key, fork
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_arrays
-from jaxsamp.core.compiled import compiled, lasting
-from jaxsamp.core.random import Key, as_key, fork
 from jaxsamp.core.trees import PyTree
 from jaxsamp.distributions import tree
 from jaxsamp.mcmc.chains import Chains, ChainsState, run_chains
@@ -53,7 +54,7 @@ def data_augmentation(
         **options: the other options of `run_chains`.
     """
     first_key, key = fork(as_key(key), 2)
-    impute, posterior = lasting(impute, "impute"), lasting(posterior, "posterior")
+    impute, posterior = as_function(impute, "impute"), as_function(posterior, "posterior")
     updates = ExactUpdate(Partial(_of_params, impute)), ExactUpdate(Partial(_of_latent, posterior))
     initial = params
     if not isinstance(params, ChainsState):

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
+from jaxsamp._jax.random import Key, derive, fork, split_key
+from jaxsamp._jax.user_code import as_function, as_optional_function
+from jaxsamp._jax.vmap import fast_vmap
 from jaxsamp.core.arrays import as_arrays, as_count, as_scalar, require_like
-from jaxsamp.core.lanes import across
-from jaxsamp.core.random import Key, derive, fork, split_key
 from jaxsamp.core.status import Status, first_failed, first_failure
 from jaxsamp.core.struct import static
 from jaxsamp.core.trees import PyTree, is_finite, is_float, only_where
@@ -19,7 +20,7 @@ from jaxsamp.learn.ascent import as_optimizer
 from jaxsamp.learn.loop import Fit, FitState, Method, Step, Trace, run
 from jaxsamp.learn.m_step import minimize
 from jaxsamp.mcmc.batch import each_chain, start_chains
-from jaxsamp.mcmc.gibbs import ExactUpdate, KernelUpdate, Update
+from jaxsamp.mcmc.gibbs import ExactUpdate, KernelUpdate, Update, mcmc_update
 from jaxsamp.mcmc.kernel import Kernel, State
 from jaxsamp.mcmc.slice import slice_sampler
 
@@ -85,7 +86,7 @@ def monte_carlo_em(
                 "The default E step moves continuous latent variables, and these hold integers. "
                 "Start from floats, or pass an e_step that draws integers."
             )
-        e_step = KernelUpdate(Partial(slice_sampler), None)
+        e_step = mcmc_update(slice_sampler)
     elif isinstance(e_step, Kernel) or not (callable(e_step) or isinstance(e_step, Update)):
         raise TypeError("e_step must be `params -> distribution`, an mcmc_update or a path_update.")
     if num_samples is None:
@@ -94,10 +95,10 @@ def monte_carlo_em(
         as_arrays(params, "params"),
         constraints,
         num_steps,
-        log_joint,
+        as_function(log_joint, "log_joint"),
         latent,
-        e_step,
-        m_step,
+        e_step if isinstance(e_step, Update) else as_function(e_step, "e_step"),
+        as_optional_function(m_step, "m_step"),
         as_optimizer(optimizer),
         as_count(num_samples, "num_samples"),
     )
@@ -119,6 +120,10 @@ def stochastic_em(
     )
 
 
+def _at_position(log_joint: LogJoint, position: dict[str, PyTree]) -> Any:
+    return log_joint(position["params"], position["latent"])
+
+
 class _EM(Method):
     """The carry is a batch of chains over the latent variables."""
 
@@ -134,16 +139,14 @@ class _EM(Method):
         if not isinstance(update, Update):
             update = ExactUpdate(lambda position: self.e_step(position["params"]))
         elif isinstance(update, KernelUpdate) and update.log_density is None:
-            update = update._replace(
-                log_density=lambda at: self.log_joint(at["params"], at["latent"])
-            )
+            update = update._replace(log_density=Partial(_at_position, self.log_joint))
         return update.kernel({"params": params, "latent": self.latent}, "latent")
 
     def _log_joints(self, params: PyTree, draws: PyTree) -> jax.Array:
         def one(latent: PyTree) -> jax.Array:
             return as_scalar(self.log_joint(params, latent), "log_joint")
 
-        return across(one, self.num_samples, draws)
+        return fast_vmap(one, self.num_samples, draws)
 
     def begin(self, key: Key) -> State:
         keys = split_key(key, self.num_samples)
@@ -193,7 +196,7 @@ class _EM(Method):
             require_like(new, params, "The result of m_step")
             new = space.unravel(space.ravel(new), params)
         # A variance of zero shows as a density that is infinite, or as a parameter on its bound.
-        on_bound = is_finite(new) & ~is_finite(space.release(new))
+        on_bound = is_finite(new) & ~is_finite(space.unconstrain(new))
         causes = {
             Status.COLLAPSED: (self._log_joints(new, moved.position) == jnp.inf).any() | on_bound,
             Status.INVALID_DENSITY: jnp.isnan(values).any(),

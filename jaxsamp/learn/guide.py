@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from jaxsamp._jax.random import Key, fork, normal
 from jaxsamp.core.matrices import apply, masked_factor, whiten
-from jaxsamp.core.random import Key, fork, normal
 from jaxsamp.core.trees import PyTree, first_row, flatten, is_finite, select
 from jaxsamp.distributions import Custom, tree
 from jaxsamp.filtering.model import StateSpaceModel

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsamp._jax.random import Key, fork
 from jaxsamp.core.arrays import as_lengths, leading_size
-from jaxsamp.core.random import Key, fork
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.trees import PyTree, first_row, flatten
 from jaxsamp.distributions import Normal, tree
@@ -77,7 +77,7 @@ class _Iterated(Method):
     step_size: PyTree
 
     def begin(self, key: Key) -> PyTree:
-        free = self.space.as_tree(self.space.release(self.space.position))
+        free = self.space.as_tree(self.space.unconstrain(self.space.position))
         return jax.tree.map(
             lambda x: jnp.broadcast_to(x, (self.settings.num_particles, *x.shape)), free
         )

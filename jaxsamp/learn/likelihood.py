@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxsamp._jax.random import Key, split_key
 from jaxsamp.core.arrays import leading_size
-from jaxsamp.core.random import Key, split_key
 from jaxsamp.core.status import Status, either, first_failed, first_failure
 from jaxsamp.core.trees import PyTree, flatten, only_where, select
 from jaxsamp.filtering.model import StateSpaceModel, as_problem

@@ -6,14 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._jax.compiled import compiled, stage
+from jaxsamp._jax.loops import iterate
+from jaxsamp._jax.random import Key, as_key, derive
 from jaxsamp.core.arrays import as_count
-from jaxsamp.core.compiled import compiled, stage
 from jaxsamp.core.constraints import FreeSpace
-from jaxsamp.core.loops import iterate
-from jaxsamp.core.random import Key, as_key, derive
 from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.struct import Struct, static
-from jaxsamp.core.trees import PyTree, cast_like, firm, invalid_value, is_finite, only_where, select
+from jaxsamp.core.trees import (
+    PyTree,
+    cast_like,
+    invalid_value,
+    is_finite,
+    only_where,
+    select,
+    strongly_typed,
+)
 
 
 class Trace(NamedTuple):
@@ -113,15 +121,15 @@ def run(key: Key, method: Method, progress: bool) -> Any:
 
 @compiled
 def _begin(key: Key, method: Method) -> tuple[PyTree, FitState]:
-    params = firm(method.space.position)
-    carry = firm(method.begin(derive(key, 0)))
-    status = first_failure({Status.BAD_START: ~is_finite(method.space.release(params))})
+    params = strongly_typed(method.space.position)
+    carry = strongly_typed(method.begin(derive(key, 0)))
+    status = first_failure({Status.BAD_START: ~is_finite(method.space.unconstrain(params))})
     step = jax.eval_shape(lambda: method.advance(key, jnp.zeros((), int), params, carry))
     log = jax.tree.map(
         lambda x: jnp.full((method.num_steps, *x.shape), invalid_value(x.dtype), x.dtype),
         (Trace(params, step.objective), step.notes),
     )
-    return log, firm(FitState(params, carry, status, jnp.where(status == 0, -1, 0)))
+    return log, strongly_typed(FitState(params, carry, status, jnp.where(status == 0, -1, 0)))
 
 
 def _advance(

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxsamp._jax.random import Key, fork
+from jaxsamp._jax.user_code import as_optional_function
 from jaxsamp.core.arrays import require_like
-from jaxsamp.core.compiled import hold
-from jaxsamp.core.random import Key, fork
 from jaxsamp.core.status import either
 from jaxsamp.core.trees import PyTree, cast_like, first_row, has_moved
 from jaxsamp.filtering.history import Path, run_history
@@ -50,7 +50,7 @@ def path_update(
         raise ValueError(
             f'Particle Gibbs is exact only with "multinomial" resampling, not {resampler!r}.'
         )
-    return _PathUpdate(settings.held(), observations, inputs, params and hold(params, "params"))
+    return _PathUpdate(settings, observations, inputs, as_optional_function(params, "params"))
 
 
 class _PathUpdate(Update):

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsamp._jax.random import Key, fork
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_lengths, as_scalar
-from jaxsamp.core.compiled import hold
-from jaxsamp.core.random import Key, fork
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.trees import LogDensity, PyTree, has_moved, select
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
@@ -50,7 +50,7 @@ def pmmh(
     settings = as_filter(model, num_particles, proposal, resampler, ess_threshold)
     step_size = as_lengths(step_size, "step_size")
     return _Marginal(
-        hold(log_prior, "log_prior"), constraints, step_size, settings.held(), observations, inputs
+        as_function(log_prior, "log_prior"), constraints, step_size, settings, observations, inputs
     )
 
 

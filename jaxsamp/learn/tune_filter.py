@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
+from jaxsamp._jax.compiled import compiled
+from jaxsamp._jax.indexing import take
+from jaxsamp._jax.random import Key, derive
 from jaxsamp.core.arrays import as_arrays, leading_size
-from jaxsamp.core.compiled import compiled
-from jaxsamp.core.indexing import take
-from jaxsamp.core.random import Key, derive
 from jaxsamp.core.status import first_failed
 from jaxsamp.core.trees import PyTree, first_row, select, shapes
 from jaxsamp.distributions import tree

@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 
+from jaxsamp._jax.random import Key
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_arrays, as_count
-from jaxsamp.core.random import Key
 from jaxsamp.core.struct import static
 from jaxsamp.core.trees import LogDensity, PyTree
 from jaxsamp.direct.importance import importance_sample
@@ -50,7 +51,7 @@ def tune_importance_proposal(
         num_steps,
         as_optimizer(optimizer),
         as_family(family, family_params),
-        log_density,
+        as_function(log_density, "log_density"),
         as_count(num_samples, "num_samples", 2),
     )
     tuned = run(key, method, progress)

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._jax.random import Key, split_key
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_arrays, as_count, promote
-from jaxsamp.core.random import Key, split_key
 from jaxsamp.core.status import first_failed
 from jaxsamp.core.struct import static
 from jaxsamp.core.trees import LogDensity, PyTree, flatten, select
@@ -58,7 +59,7 @@ def tune_metropolis_proposal(
         num_steps,
         as_optimizer(optimizer),
         as_family(family, family_params),
-        log_density,
+        as_function(log_density, "log_density"),
         tree.as_parts(initial),
         as_count(num_chains, "num_chains", 2),
     )

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from jaxsamp.core.compiled import lasting
-from jaxsamp.core.indexing import take
-from jaxsamp.core.random import Key
+from jaxsamp._jax.indexing import take
+from jaxsamp._jax.random import Key
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.trees import PyTree, select
 from jaxsamp.learn.ascent import Ascent
@@ -32,7 +32,7 @@ def as_family(family: Any, family_params: PyTree) -> Callable[..., PyTree]:
     """A checked family."""
     if not callable(family) or hasattr(family, "log_prob") or family_params is None:
         raise TypeError("Tuning needs `family`, a function of its parameters, and `family_params`.")
-    return family
+    return as_function(family, "family")
 
 
 class Tuner(Ascent):
@@ -49,8 +49,7 @@ class Tuner(Ascent):
 
     def attach(self, tuned: Tuned) -> Tuned:
         """The result with its proposal, a pytree whose parameters stay traced."""
-        family = lasting(self.family, "family")
-        return tuned._replace(proposal=Partial(_member, family, tuned.params))
+        return tuned._replace(proposal=Partial(_member, self.family, tuned.params))
 
     def finish(self, key: Key, end: FitState, trace: Trace, notes: None) -> Tuned:
         # Some parameters may be idle, as in a neural network, but not all,

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.random import Key, fork, unused
+from jaxsamp._jax.random import Key, clone_keys, fork
 from jaxsamp.core.status import either
-from jaxsamp.core.trees import PyTree, firm, first_row
+from jaxsamp.core.trees import PyTree, first_row, strongly_typed
 from jaxsamp.distributions import tree
 from jaxsamp.mcmc.kernel import Kernel, Shared, State
 
@@ -29,7 +29,7 @@ def start_chains(kernel: Kernel, initial: PyTree, keys: Key) -> State:
 
 def resume_chains(kernel: Kernel, states: State, keys: Key) -> State:
     """A batch of states from an earlier run. Another kind of kernel takes only their positions."""
-    fresh = _share(jax.vmap(kernel.start)(states.position, unused(keys)))
+    fresh = _share(jax.vmap(kernel.start)(states.position, clone_keys(keys)))
     if jax.tree.structure(fresh) != jax.tree.structure(states):  # type: ignore[operator]
         return fresh._replace(status=either(states.status, fresh.status))
     return each_chain(lambda key, state: (kernel.resume(state, key), None), keys, states)[0]
@@ -61,7 +61,7 @@ def _share(states: State) -> State:
     def once(node: Any) -> Any:
         return first_row(node) if _is_shared(node) else node
 
-    return jax.tree.map(once, firm(states), is_leaf=_is_shared)
+    return jax.tree.map(once, strongly_typed(states), is_leaf=_is_shared)
 
 
 def _is_shared(node: Any) -> bool:

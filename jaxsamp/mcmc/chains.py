@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core import devices
+from jaxsamp._jax import devices
+from jaxsamp._jax.compiled import compiled, stage
+from jaxsamp._jax.gradients import without_gradient
+from jaxsamp._jax.indexing import take
+from jaxsamp._jax.loops import iterate
+from jaxsamp._jax.programs import is_tracing
+from jaxsamp._jax.random import Key, as_key, derive, split_key
+from jaxsamp._jax.user_code import as_optional_function
 from jaxsamp.core.arrays import as_count
-from jaxsamp.core.compiled import compiled, stage
-from jaxsamp.core.gradients import without_gradient
-from jaxsamp.core.indexing import take
-from jaxsamp.core.loops import iterate
-from jaxsamp.core.programs import is_tracing
-from jaxsamp.core.random import Key, as_key, derive, split_key
 from jaxsamp.core.status import Result, Status, first_failure, require_one
 from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import PyTree, invalid_value, only_where, select
@@ -101,7 +102,7 @@ def run_chains(
         record: what to keep of each position.
         progress: show a bar.
     """
-    key, kernel = as_key(key), as_kernel(kernel)
+    key, kernel, record = as_key(key), as_kernel(kernel), as_optional_function(record, "record")
     resumed = isinstance(initial, ChainsState)
     if resumed and initial.status.shape != (num_chains or initial.status.size,):
         raise ValueError(

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxsamp._jax.random import Key
 from jaxsamp.core.constraints import FreeSpace
-from jaxsamp.core.random import Key
 from jaxsamp.core.status import Status, either, first_failure
 from jaxsamp.core.trees import LogDensity, PyTree, has_moved, is_finite
 from jaxsamp.mcmc.kernel import Kernel, Shared, State, is_broken, log_density_at, standing
@@ -49,12 +49,12 @@ class Continuous(Kernel):
     def start(self, position: PyTree, key: Key) -> State:
         space = FreeSpace(self.constraints, position)
         state = State(space.position, jnp.zeros((), jnp.int32), None, self.first_tuning(space))
-        state = self._stand(state, space.release(space.position), key)
+        state = self._stand(state, space.unconstrain(space.position), key)
         flat = self.is_flat(state)
         return state._replace(status=first_failure({Status.IMPROPER_DENSITY: flat}, state.status))
 
     def refresh(self, state: State, position: PyTree, key: Key) -> State:
-        free = FreeSpace(self.constraints, position).release(position)
+        free = FreeSpace(self.constraints, position).unconstrain(position)
         free = jnp.where(has_moved(state.position, position), free, state.inner)
         return self._stand(state._replace(position=position), free, None)
 

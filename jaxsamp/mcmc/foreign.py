@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core.compiled import recall
-from jaxsamp.core.random import Key
+from jaxsamp._jax.random import Key
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.status import Status, first_failure
-from jaxsamp.core.trees import PyTree, cast_like, firm, has_moved, is_invalid, select
+from jaxsamp.core.trees import PyTree, cast_like, has_moved, is_invalid, select, strongly_typed
 from jaxsamp.mcmc.kernel import Info, Kernel, State, info, standing
 
 
@@ -22,7 +22,9 @@ class _Foreign(Kernel):
     block_size = 8
 
     def start(self, position: PyTree, key: Key) -> State:
-        return self._wrap(firm(self.foreign_init(jax.tree.map(jnp.asarray, position), key)), 0)
+        return self._wrap(
+            strongly_typed(self.foreign_init(jax.tree.map(jnp.asarray, position), key)), 0
+        )
 
     def move(self, noise: Key, state: State) -> tuple[State, Info]:
         inner, happened = self.foreign_step(noise, state.inner)
@@ -54,4 +56,4 @@ def as_kernel(kernel: Any) -> Kernel:
             f"Expected a kernel, with `init` and `step`, and got {type(kernel).__name__}. "
             "Make one from a log density, as in js.metropolis(log_density)."
         )
-    return _Foreign(recall(kernel.init), recall(kernel.step))
+    return _Foreign(as_function(kernel.init, "init"), as_function(kernel.step, "step"))

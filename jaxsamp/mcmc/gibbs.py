@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
+from jaxsamp._jax.random import Key, fork
+from jaxsamp._jax.user_code import as_function, as_optional_function
 from jaxsamp.core.arrays import require_like
-from jaxsamp.core.compiled import hold
-from jaxsamp.core.random import Key, fork
 from jaxsamp.core.status import Status, either, first_failure
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.core.trees import LogDensity, PyTree, cast_like, is_invalid
@@ -56,8 +57,8 @@ def mcmc_update(
         raise TypeError(
             "mcmc_update makes the kernel: use mcmc_update(js.metropolis, log_density)."
         )
-    density = None if log_density is None else hold(log_density, "log_density")
-    return KernelUpdate(hold(make_kernel, "make_kernel"), density)
+    density = as_optional_function(log_density, "log_density")
+    return KernelUpdate(as_function(make_kernel, "make_kernel"), density)
 
 
 def _as_update(update: Any, name: str) -> Update:
@@ -65,7 +66,9 @@ def _as_update(update: Any, name: str) -> Update:
     if isinstance(update, Kernel):
         raise TypeError(f"The update of {name} is a kernel: use mcmc_update(make_kernel, ...).")
     return (
-        update if isinstance(update, Update) else ExactUpdate(hold(update, f"The update of {name}"))
+        update
+        if isinstance(update, Update)
+        else ExactUpdate(as_function(update, f"The update of {name}"))
     )
 
 
@@ -79,11 +82,15 @@ class KernelUpdate(Update):
         if (log_density := self.log_density) is None:
             raise TypeError(f"The mcmc_update of {block!r} needs a log density of the position.")
         try:
-            kernel = self.make_kernel(lambda value: log_density(_put(position, block, value)))
+            kernel = self.make_kernel(Partial(_conditional, log_density, position, block))
         except TypeError as error:
             error.add_note("The order is mcmc_update(make_kernel, log_density).")
             raise
         return as_kernel(kernel)
+
+
+def _conditional(log_density: LogDensity, position: Position, block: Block, value: PyTree) -> Any:
+    return log_density(_put(position, block, value))
 
 
 class ExactUpdate(Update):

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsamp._jax.random import Key, derive, uniform
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import require_like
-from jaxsamp.core.compiled import hold
 from jaxsamp.core.constraints import FreeSpace
-from jaxsamp.core.random import Key, derive, uniform
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.trees import (
     LogDensity,
@@ -35,7 +35,9 @@ def metropolis_hastings(
         proposal: gives a distribution, with a density, on the user's own scale.
         constraints: proposals that break one are rejected, and fixed variables stay as they are.
     """
-    return Hastings(hold(log_density, "log_density"), hold(proposal, "proposal"), constraints)
+    return Hastings(
+        as_function(log_density, "log_density"), as_function(proposal, "proposal"), constraints
+    )
 
 
 class Hastings(Kernel):
@@ -63,7 +65,7 @@ class Hastings(Kernel):
         value = log_density_at(self.log_density, position)
         if self.constraints is None:
             return value
-        inside = is_finite(FreeSpace(self.constraints, position).release(position))
+        inside = is_finite(FreeSpace(self.constraints, position).unconstrain(position))
         return jnp.where(inside, value, -jnp.inf)
 
     def start(self, position: PyTree, key: Key) -> State:

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core import devices
+from jaxsamp._device import tricks
+from jaxsamp._jax.compiled import compiled
+from jaxsamp._jax.random import Key, as_key, clone_keys
+from jaxsamp._jax.vmap import with_fast_vmap
 from jaxsamp.core.arrays import as_arrays, as_scalar
-from jaxsamp.core.compiled import compiled
-from jaxsamp.core.lanes import when_batched
-from jaxsamp.core.random import Key, as_key, unused
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.struct import Struct
-from jaxsamp.core.trees import LogDensity, PyTree, firm, select
+from jaxsamp.core.trees import LogDensity, PyTree, select, strongly_typed
 
 NO_GRADIENT = (
     "Cannot differentiate a Markov chain, since acceptance jumps. Use importance_sample, or "
@@ -116,19 +116,19 @@ class Kernel(Struct):
         """A step for each of the first `count` keys, or for all if `count` is None."""
 
         def one(state: State, given: tuple[jax.Array, PyTree]) -> tuple[State, Steps]:
-            new, happened = self.move(unused(given[1]), state)
+            new, happened = self.move(clone_keys(given[1]), state)
             new = new if count is None else select(given[0] < count, new, state)
             return new, Steps(new.position, new.status, happened)
 
         # Drawing a block's noise at once is far cheaper. An accelerator waits on each launch.
         noise = jax.vmap(self.noise, (0, None))(keys, state)
-        unroll = 1 if devices.on_cpu() else 8
+        unroll = 8 if tricks.uses("unroll") else 1
         return lax.scan(one, state, (jnp.arange(len(keys)), noise), unroll=unroll)
 
 
 @compiled
 def _init(kernel: Kernel, position: PyTree, key: Key) -> State:
-    return firm(kernel.start(position, key))
+    return strongly_typed(kernel.start(position, key))
 
 
 @compiled
@@ -138,7 +138,7 @@ def _step(kernel: Kernel, key: Key, state: State) -> tuple[State, Info]:
 
 def log_density_at(log_density: LogDensity, position: PyTree) -> jax.Array:
     """The user's log density, which is most of the work of a batch of chains."""
-    return when_batched(lambda x: as_scalar(log_density(x), "log_density"), position, NO_GRADIENT)
+    return with_fast_vmap(lambda x: as_scalar(log_density(x), "log_density"), position, NO_GRADIENT)
 
 
 def is_broken(log_density: jax.Array) -> jax.Array:

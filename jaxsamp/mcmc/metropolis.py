@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._jax.random import Key, clone_keys, derive, normal, split_key
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_lengths
-from jaxsamp.core.compiled import hold
 from jaxsamp.core.constraints import FreeSpace
 from jaxsamp.core.matrices import apply
-from jaxsamp.core.random import Key, derive, normal, split_key, unused
 from jaxsamp.core.status import Status, either, first_failure
 from jaxsamp.core.trees import LogDensity, PyTree, select
-from jaxsamp.mcmc import adaptation, strays
+from jaxsamp.mcmc import adaptation, recovery
 from jaxsamp.mcmc.adaptation import Walk
 from jaxsamp.mcmc.continuous import Continuous, too_far
 from jaxsamp.mcmc.kernel import Info, Kernel, State, info
@@ -32,7 +32,7 @@ def metropolis(
         constraints: a pytree prefix of `positive`, `interval(low, high)` and `fixed`.
     """
     return Metropolis(
-        hold(log_density, "log_density"), constraints, as_lengths(step_size, "step_size")
+        as_function(log_density, "log_density"), constraints, as_lengths(step_size, "step_size")
     )
 
 
@@ -49,7 +49,9 @@ class Metropolis(Continuous):
 
     def first_tuning(self, space: FreeSpace) -> Walk | None:
         return (
-            adaptation.first_walk(space.release(space.position)) if self.step_size is None else None
+            adaptation.first_walk(space.unconstrain(space.position))
+            if self.step_size is None
+            else None
         )
 
     def start(self, position: PyTree, key: Key) -> State:
@@ -92,16 +94,16 @@ class Metropolis(Continuous):
         if self.step_size is not None:
             return super().warm_up(key, state, step, num_warmup)
         num_moves = adaptation.num_moves(len(state.inner))
-        leader = strays.find_leader(state)
+        leader = recovery.find_leader(state)
 
         def move(state: State, given: tuple[jax.Array, _Noise]) -> tuple[State, None]:
-            number, noise = unused(given)
+            number, noise = clone_keys(given)
             plan = adaptation.Plan(state.tuning, step, num_warmup, number)
-            is_detour, detour = strays.detour(state, leader, plan)
+            is_detour, detour = recovery.detour(state, leader, plan)
             jump = jnp.where(is_detour, detour, plan.jump(noise.jump))
             new, _, chance = self.attempt(noise._replace(jump=jump), state)
             walk = plan.rescaled(chance, (new.status == 0) & ~is_detour)
-            return new._replace(tuning=walk, leap=strays.leap_after(state, new, plan)), None
+            return new._replace(tuning=walk, leap=recovery.leap_after(state, new, plan)), None
 
         noise = jax.vmap(self._white_noise, (0, None))(split_key(key, num_moves), state)
         state = lax.scan(move, state, (jnp.arange(num_moves), noise))[0]

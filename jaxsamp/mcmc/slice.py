@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._jax.indexing import put, take
+from jaxsamp._jax.loops import any_in_batch
+from jaxsamp._jax.random import Key, uniform, uniform_at
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_count, as_lengths
-from jaxsamp.core.compiled import hold
 from jaxsamp.core.constraints import FreeSpace
-from jaxsamp.core.indexing import put, take
-from jaxsamp.core.loops import any_in_batch
-from jaxsamp.core.random import Key, uniform, uniform_at
 from jaxsamp.core.status import Status, either, first_failure
 from jaxsamp.core.struct import static
-from jaxsamp.core.trees import LogDensity, PyTree, firm, first_row
+from jaxsamp.core.trees import LogDensity, PyTree, first_row, strongly_typed
 from jaxsamp.mcmc.batch import pool
 from jaxsamp.mcmc.continuous import Continuous, too_far
 from jaxsamp.mcmc.kernel import Info, Kernel, Shared, State, Steps, info
@@ -45,7 +45,10 @@ def slice_sampler(
             and is counted in `num_capped`.
         constraints: a pytree prefix of `positive`, `interval(low, high)` and `fixed`.
     """
-    log_density, max_steps = hold(log_density, "log_density"), as_count(max_steps, "max_steps", 0)
+    log_density, max_steps = (
+        as_function(log_density, "log_density"),
+        as_count(max_steps, "max_steps", 0),
+    )
     return _Slice(log_density, constraints, as_lengths(width, "width"), max_steps)
 
 
@@ -133,7 +136,7 @@ class _Slice(Continuous):
             capped=none,
             status=status,
         )
-        machine = lax.while_loop(lambda m: any_in_batch(going(m)), turn, firm(machine))
+        machine = lax.while_loop(lambda m: any_in_batch(going(m)), turn, strongly_typed(machine))
 
         vectors = jnp.concatenate([state.inner[None], machine.log.reshape(num_steps, size)])
         finished, numbers = machine.update // size, jnp.arange(num_steps)

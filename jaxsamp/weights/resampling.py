@@ -12,8 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import Partial
 
-from jaxsamp.core.indexing import MAX_TERM, owners, running_sum, take, to_int
-from jaxsamp.core.random import Key, as_uniforms, integers, uniform
+from jaxsamp._device.prefix_sum import MAX_TERM, prefix_sum, to_int
+from jaxsamp._jax.indexing import owners, take
+from jaxsamp._jax.random import Key, as_uniforms, integers, uniform
+from jaxsamp._jax.user_code import as_function
 from jaxsamp.weights.logspace import Weights
 
 Resampler = str | Callable[[Key, jax.Array, int], jax.Array]
@@ -26,7 +28,7 @@ def as_resampler(resampler: Any) -> Resampler:
             f"Unknown resampler {resampler!r}: choose from {list(_SCHEMES)}, "
             "or pass a function (key, weights, num_samples) -> indices."
         )
-    return resampler
+    return as_function(resampler, "resampler") if callable(resampler) else resampler
 
 
 def resampling_noise(key: Key, spare: Key) -> tuple[Key, jax.Array]:
@@ -67,7 +69,7 @@ def _whole(relative: jax.Array, total: jax.Array, dither: jax.Array) -> jax.Arra
 
 def _one_per_slot(whole: jax.Array, num_samples: int, offset_at: Callable[..., Any]) -> jax.Array:
     """Cut the total weight into equal slots, and pick the sample at an offset into each."""
-    sums = running_sum(whole)
+    sums = prefix_sum(whole)
     reach = sums.astype(jnp.float32) * (num_samples / jnp.maximum(sums[-1], 1).astype(jnp.float32))
     floor = jnp.floor(reach)
     passed = to_int(floor, num_samples)
@@ -85,14 +87,14 @@ def _stratified(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int)
 
 
 def _multinomial(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int) -> jax.Array:
-    sums = running_sum(whole)
+    sums = prefix_sum(whole)
     points = integers(key, (num_samples,), sums[-1])
     indices = jnp.searchsorted(sums, points, side="right")
     return jnp.minimum(indices, len(sums) - 1).astype(jnp.int32)
 
 
 def _residual(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int) -> jax.Array:
-    expected = whole * (num_samples / jnp.maximum(running_sum(whole)[-1], 1).astype(jnp.float32))
+    expected = whole * (num_samples / jnp.maximum(prefix_sum(whole)[-1], 1).astype(jnp.float32))
     certain = jnp.floor(expected)
     ends = jnp.minimum(jnp.cumsum(certain.astype(jnp.int32)), num_samples)
     rest = _whole(expected - certain, jnp.float32(num_samples) - ends[-1], offset)

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsamp._jax.compiled import compiled
+from jaxsamp._jax.gradients import tangent_only
+from jaxsamp._jax.indexing import take
+from jaxsamp._jax.random import Key, as_key, fork, split_key
+from jaxsamp._jax.user_code import as_function
+from jaxsamp._jax.vmap import fast_vmap
 from jaxsamp.core.arrays import as_count, as_floats, as_rows, as_scalar, leading_size, promote
-from jaxsamp.core.compiled import compiled
-from jaxsamp.core.gradients import tangent_only
-from jaxsamp.core.indexing import take
-from jaxsamp.core.lanes import across
-from jaxsamp.core.random import Key, as_key, fork, split_key
 from jaxsamp.core.status import Result
 from jaxsamp.core.trees import PyTree, only_where, select, shapes
 from jaxsamp.weights.logspace import failure_mark, normalize, weighted_mean, weighted_moments
@@ -98,7 +99,7 @@ class WeightedSample(Result):
         The self-normalised estimate is consistent for any target. The plain one is unbiased,
         but only if the target's density was normalised.
         """
-        return _each(_expectation, self, f, self_normalize=self_normalize)
+        return _each(_expectation, self, as_function(f, "f"), self_normalize=self_normalize)
 
     def probability(self, event: Callable[[PyTree], Any], self_normalize: bool = True) -> Estimate:
         """The probability of `event`, a function of one sample that returns a boolean."""
@@ -117,7 +118,7 @@ class WeightedSample(Result):
 
     def reweight(self, log_likelihood_fn: Callable[[PyTree], Any]) -> "WeightedSample":
         """The same samples, with each weight multiplied by a likelihood."""
-        return _each(_reweight, self, log_likelihood_fn)
+        return _each(_reweight, self, as_function(log_likelihood_fn, "log_likelihood_fn"))
 
     def resample(
         self, key: Key, num_samples: int | None = None, resampler: Resampler = "systematic"
@@ -230,7 +231,9 @@ def _pmf(sample: WeightedSample, num_values: int) -> PyTree:
 
 def _reweight(sample: WeightedSample, log_likelihood: Callable[..., Any]) -> WeightedSample:
     size = len(sample.log_weights)
-    gain = across(lambda x: as_scalar(log_likelihood(x), "log_likelihood_fn"), size, sample.samples)
+    gain = fast_vmap(
+        lambda x: as_scalar(log_likelihood(x), "log_likelihood_fn"), size, sample.samples
+    )
     dead = sample.log_weights == -jnp.inf
     return sample._replace(log_weights=jnp.where(dead, -jnp.inf, sample.log_weights + gain))
 

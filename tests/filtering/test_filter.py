@@ -357,7 +357,7 @@ def test_a_state_held_in_a_list():
     )
 
 
-def test_slips_inside_a_model_are_explained(key):
+def test_mistakes_inside_a_model_are_explained(key):
     with pytest.raises(TypeError, match=r"transition must take \(params, x, u\)"):
         js.StateSpaceModel(linear.initial, lambda p, x: x, linear.observation)
     model = js.StateSpaceModel(
@@ -382,7 +382,7 @@ def test_slips_inside_a_model_are_explained(key):
         (lambda p, x, u: Normal((x + jnp.ones(2)) * jnp.ones(3)), "one particle"),
     ],
 )
-def test_slips_inside_an_observation_are_explained(observation, words, key):
+def test_mistakes_inside_an_observation_are_explained(observation, words, key):
     model = js.StateSpaceModel(linear.initial, linear.transition, observation)
     with pytest.raises((TypeError, ValueError, IndexError), match=words):
         js.particle_filter(key, model, 0.8, Y, num_particles=5)

@@ -406,7 +406,7 @@ UNTUNED = js.metropolis(lambda x: -(x**2) / 2, step_size=1)
 
 @pytest.mark.parametrize("piece_seconds", [0, 0.5])
 def test_warm_up_with_nothing_to_tune_is_steps_that_are_not_kept(piece_seconds, key, monkeypatch):
-    monkeypatch.setattr("jaxsamp.core.loops._PIECE_SECONDS", piece_seconds)
+    monkeypatch.setattr("jaxsamp._jax.loops._PIECE_SECONDS", piece_seconds)
     whole = js.run_chains(key, UNTUNED, 9.0, num_samples=135, num_warmup=0).samples
     later = js.run_chains(key, UNTUNED, 9.0, num_samples=30, num_warmup=45, thin=3)
     assert_same(later.samples, whole[:, 47::3], 1e-5)

@@ -1,4 +1,4 @@
-"""Running array code on long flat vectors, which is all that XLA vectorises well on a CPU."""
+"""Steering XLA's fusion toward long flat vectors, which are all that it vectorises on a CPU."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsamp.core import devices
+from jaxsamp._device import tricks
 from jaxsamp.core.trees import PyTree, is_float
 
 _PIECE = 2**15
@@ -32,13 +32,13 @@ def flattened(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return lambda *arrays: whole(*jnp.broadcast_arrays(*lax.stop_gradient(arrays)))
 
 
-def stored(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+def materialize(*arrays: jax.Array) -> tuple[jax.Array, ...]:
     """Two or more arrays of one shape, unchanged, but made by one kernel and only once.
 
     On a CPU, XLA repeats cheap arithmetic for each result, and in each kernel that reads one. Only
     a reduction has several results, so this takes the larger of each element and itself.
     """
-    if not devices.on_cpu():
+    if not tricks.uses("materialize"):
         return arrays
     twice = [lax.broadcast(x, (2,)) for x in arrays]
     least = [np.array(-np.inf if is_float(x) else np.iinfo(x.dtype).min, x.dtype) for x in arrays]
@@ -49,11 +49,11 @@ def _larger(these: list[jax.Array], those: list[jax.Array]) -> list[jax.Array]:
     return list(map(lax.max, these, those))
 
 
-def in_cache(fn: Callable[..., jax.Array], *vectors: jax.Array) -> jax.Array:
+def cache_blocked(fn: Callable[..., jax.Array], *vectors: jax.Array) -> jax.Array:
     """An elementwise `fn(*vectors)` that makes many passes, in pieces that fit a CPU's cache."""
     size = len(vectors[0])
     count = size // _PIECE
-    if count < 2 or not devices.on_cpu():
+    if count < 2 or not tricks.uses("cache_blocking"):
         return fn(*vectors)
     pieces = [jnp.pad(x, (0, -size % count), "edge").reshape(count, -1) for x in vectors]
     return lax.map(lambda piece: fn(*piece), pieces).reshape(-1)[:size]

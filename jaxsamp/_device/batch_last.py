@@ -4,7 +4,7 @@ On a CPU, XLA vectorises only an array's last axis, and `vmap` puts the batch fi
 a few groups or a short vector then runs up to ten times slower than it need.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,10 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxsamp.core import devices
-from jaxsamp.core.gradients import refuse_gradient
-from jaxsamp.core.programs import Program
-from jaxsamp.core.trees import PyTree, describe_row, is_float
+from jaxsamp._device import tricks
+from jaxsamp.core.trees import is_float
 
 # A last axis of this length vectorises well.
 _LONG = 32
@@ -28,48 +26,15 @@ Value = tuple[Any, bool]
 """An array, and whether it has the batch as a further axis."""
 
 
-def across(fn: Callable[..., PyTree], size: int, *rows: PyTree) -> PyTree:
-    """`jax.vmap(fn, axis_size=size)(*rows)`, in whichever layout is faster."""
-    program = Program(fn, *describe_row(rows))
-    if not _gains(program):
-        return jax.vmap(program, (None, 0), axis_size=size)(program.captured, rows)
-    inputs = [(x, False) for x in program.captured] + [(x, True) for x in jax.tree.leaves(rows)]
-    return _map(program, inputs, size, {"jit"})
+def is_faster(equations: Iterable[tuple[Any, int]]) -> bool:
+    """Whether most of the arithmetic on arrays is outside loops, and has a short last axis.
 
-
-def when_batched(fn: Callable[[PyTree], PyTree], x: PyTree, no_gradient: str) -> PyTree:
-    """`fn(x)`, which under `vmap` takes whichever layout is faster. A derivative raises."""
-    program = Program(fn, x)
-    args = program.captured, jax.tree.leaves(x)
-
-    @jax.custom_batching.custom_vmap
-    def call(captured: list[Any], leaves: list[Any]) -> PyTree:
-        return program(captured, leaves)
-
-    @call.def_vmap
-    def rule(size: int, batched: PyTree, *args: list[Any]) -> tuple[PyTree, PyTree]:
-        inputs = list(zip(jax.tree.leaves(args), jax.tree.leaves(batched), strict=True))
-        results = _map(program, inputs, size, {"jit", "custom_jvp_call"})
-        return results, jax.tree.map(lambda _: True, results)
-
-    result = (call if _gains(program) else program)(*lax.stop_gradient(args))
-    return refuse_gradient(result, args, no_gradient)
-
-
-def _map(program: Program, inputs: list[Value], size: int, inline: set[str]) -> PyTree:
-    """The program's results for a batch, which is their first axis and that of `inputs`."""
-    inputs = [(jnp.moveaxis(x, 0, -1) if batched else x, batched) for x, batched in inputs]
-    outputs = [
-        jnp.moveaxis(x, -1, 0) if batched else lax.broadcast(x, (size,))
-        for x, batched in _evaluate(program.closed.jaxpr, inputs, size, inline)
-    ]
-    return jax.tree.unflatten(jax.tree.structure(program.output), outputs)
-
-
-def _gains(program: Program) -> bool:
-    """Whether most of the arithmetic on arrays is outside loops, and has a short last axis."""
+    Each equation comes with the number of loops around it.
+    """
+    if not tricks.uses("batch_last"):
+        return False
     balance = 0
-    for equation, depth in program.equations():
+    for equation, depth in equations:
         # A named axis or a Ref is an effect. A bitcast may merge the last axis.
         merges = (
             equation.primitive.name == "bitcast_convert_type"
@@ -80,7 +45,16 @@ def _gains(program: Program) -> bool:
         if equation.primitive.name in _ELEMENTWISE and (out := equation.outvars[0].aval).size > 1:
             last = next(length for length in reversed(out.shape) if length > 1)
             balance += out.size if last < _LONG and depth == 0 else -out.size
-    return balance > 0 and devices.on_cpu()
+    return balance > 0
+
+
+def evaluate(jaxpr: Any, inputs: list[Value], size: int, inline: set[str]) -> list[jax.Array]:
+    """A jaxpr's results for a batch, which is their first axis and that of `inputs`."""
+    inputs = [(jnp.moveaxis(x, 0, -1) if batched else x, batched) for x, batched in inputs]
+    return [
+        jnp.moveaxis(x, -1, 0) if batched else lax.broadcast(x, (size,))
+        for x, batched in _evaluate(jaxpr, inputs, size, inline)
+    ]
 
 
 def _evaluate(jaxpr: Any, inputs: list[Value], size: int, inline: set[str]) -> list[Value]:

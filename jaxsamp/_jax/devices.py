@@ -22,11 +22,6 @@ def usable() -> list[jax.Device]:
     return [chosen]
 
 
-def on_cpu() -> bool:
-    """Whether work goes to a CPU by default. Only speed may depend on this."""
-    return usable()[0].platform == "cpu"
-
-
 def sharding(*axes: str | None) -> NamedSharding:
     """A layout that splits the axis named `RUNS` and copies the rest."""
     return NamedSharding(mesh(), PartitionSpec(*axes))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from tqdm.auto import tqdm
 
-from jaxsamp.core.programs import is_tracing
+from jaxsamp._jax.programs import is_tracing
 from jaxsamp.core.trees import PyTree
 
 _PIECE_SECONDS = 0.5

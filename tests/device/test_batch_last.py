@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsamp.core.lanes import across, when_batched
+from jaxsamp._jax.vmap import fast_vmap, with_fast_vmap
 from jaxsamp.distributions import Binomial, MultivariateNormal, Normal
 from tests.exact import assert_same, keys
 
@@ -38,7 +38,7 @@ def has_batch_last(fn, *args):
 @each_function
 def test_values_and_gradients_are_those_of_vmap(fn):
     def ours(a, rows):
-        return across(lambda x: fn(a, x), SIZE, rows)
+        return fast_vmap(lambda x: fn(a, x), SIZE, rows)
 
     @jax.jit
     def both(a, rows):
@@ -60,7 +60,7 @@ def test_a_function_of_one_chain_may_close_over_batched_values(fn, wide):
 
     with jax.enable_x64(wide):
         ours, plain = jax.jit(
-            lambda: [nested(lambda a, x: when_batched(lambda x: fn(a, x), x, "")), nested(fn)]
+            lambda: [nested(lambda a, x: with_fast_vmap(lambda x: fn(a, x), x, "")), nested(fn)]
         )()
     assert jax.tree.map(jnp.result_type, ours) == jax.tree.map(jnp.result_type, plain)
     assert_same(ours, plain, 1e-4)
@@ -70,17 +70,23 @@ def test_keys_and_counts_are_those_of_vmap():
     def draw(key, x):
         return Binomial(20, jax.nn.sigmoid(x * TABLE)).sample(key) + (x * TABLE > 0)
 
-    ours, plain = jax.jit(lambda *a: (across(draw, SIZE, *a), jax.vmap(draw)(*a)))(keys(SIZE), ROWS)
+    ours, plain = jax.jit(lambda *a: (fast_vmap(draw, SIZE, *a), jax.vmap(draw)(*a)))(
+        keys(SIZE), ROWS
+    )
     assert_same(ours, plain)
 
 
 def test_a_sum_keeps_its_infinities():
     rows = np.float32([[1, 2, -np.inf], [1, np.inf, 2], [np.inf, 1, -np.inf], [1, 2, 3]])
-    assert_same(across(lambda x: (2 * x).sum(), 4, rows), np.array([-np.inf, np.inf, np.nan, 12]))
+    assert_same(
+        fast_vmap(lambda x: (2 * x).sum(), 4, rows), np.array([-np.inf, np.inf, np.nan, 12])
+    )
 
 
 def test_a_long_last_axis_is_left_as_it_is():
-    assert not has_batch_last(lambda rows: across(lambda x: x[0] * np.ones(99), SIZE, rows), ROWS)
+    assert not has_batch_last(
+        lambda rows: fast_vmap(lambda x: x[0] * np.ones(99), SIZE, rows), ROWS
+    )
 
 
 def doubled_in_place(x):
@@ -101,9 +107,9 @@ def test_what_cannot_be_rearranged_is_left_to_vmap(fn):
     def nested(one):
         return jax.jit(jax.vmap(jax.vmap(one), axis_name="outer"))(np.stack([ROWS, ROWS]))
 
-    assert_same(nested(lambda x: when_batched(fn, x, "")), nested(fn), 1e-5)
+    assert_same(nested(lambda x: with_fast_vmap(fn, x, "")), nested(fn), 1e-5)
 
 
 def test_a_derivative_of_one_chain_raises():
     with pytest.raises(ValueError, match="no gradient"):
-        jax.grad(lambda a: when_batched(lambda x: (a * x).sum(), ROWS[0], "no gradient"))(1.0)
+        jax.grad(lambda a: with_fast_vmap(lambda x: (a * x).sum(), ROWS[0], "no gradient"))(1.0)

@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -14,9 +14,14 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from tqdm.auto import tqdm
 
-from jaxsamp.core import devices, memory
+from jaxsamp._device import tricks
+from jaxsamp._device.compiler import outermost_jit
+from jaxsamp._jax import devices, memory
+from jaxsamp._jax.compiled import executable
+from jaxsamp._jax.programs import Program, configuration, is_tracing
+from jaxsamp._jax.random import as_threefry
+from jaxsamp._jax.retracing import trace_afresh
 from jaxsamp.core.arrays import as_count, as_rows, leading_size
-from jaxsamp.core.programs import Program, executable, is_tracing, outermost_jit
 from jaxsamp.core.trees import PyTree, describe_row
 
 # On a CPU, arrays of this many elements stay in cache and still hide the cost of each operation.
@@ -48,10 +53,11 @@ def map_runs(
         as_rows(arg, f"Argument {i + 1} of map_runs", _FIX) for i, arg in enumerate(batched_args)
     )
     num_runs = leading_size(args, "The arguments of map_runs", _FIX)
+    args = jax.tree.map(_batchable, args)
     one_run = describe_row(args)
-    program = Program(fn, *one_run)
+    program = trace_afresh(fn, *one_run)[0]
     memory.require_room(num_runs * memory.size_of(program.output))
-    on_cpu = devices.on_cpu()
+    on_cpu = tricks.on_cpu()
     if chunk_size is not None:
         limit = as_count(chunk_size, "chunk_size")
     else:  # a program that holds tracers must not outlive them in a cache
@@ -70,9 +76,9 @@ def map_runs(
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), one_run)
     chunk = Program(jax.vmap(program, (None, 0)), program.captured, batch)
     if size == num_runs and num_devices == 1 and not progress:
-        return executable(chunk, on_cpu)(chunk.captured, program.captured, args)
+        return executable(chunk)(chunk.captured, program.captured, args)
     inputs = devices.everywhere(jax.device_put((chunk.captured, program.captured, args)))
-    run = _chunk_runner(chunk, size, devices.mesh()).lower(0, *inputs).compile()
+    run = _chunk_runner(chunk, size, devices.mesh(), configuration()).lower(0, *inputs).compile()
 
     results = None
     with tqdm(total=num_runs, desc="runs", disable=not progress) as bar:
@@ -80,6 +86,12 @@ def map_runs(
             results = _store(results, devices.here(part), start, num_runs)
             bar.update(min(starts.step, num_runs - start))
     return results
+
+
+def _batchable(leaf: Any) -> Any:
+    """An argument whose runs do not depend on their chunk, as `rbg` keys' draws would."""
+    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return as_threefry(leaf) if is_key and "rbg" in str(jax.random.key_impl(leaf)) else leaf
 
 
 @functools.lru_cache(maxsize=32)
@@ -101,7 +113,7 @@ def _fitting(program: Program, on_cpu: bool) -> int:
 
 
 @functools.lru_cache(maxsize=32)
-def _chunk_runner(chunk: Program, size: int, mesh: jax.sharding.Mesh) -> Any:
+def _chunk_runner(chunk: Program, size: int, mesh: jax.sharding.Mesh, settings: Hashable) -> Any:
     def run(start: jax.Array, constants: list[Any], captured: list[Any], args: PyTree) -> PyTree:
         if mesh.size > 1:
             start += size * lax.axis_index(devices.RUNS)
@@ -110,10 +122,10 @@ def _chunk_runner(chunk: Program, size: int, mesh: jax.sharding.Mesh) -> Any:
         return chunk(constants, captured, rows)
 
     if mesh.size == 1:
-        return outermost_jit(run, devices.on_cpu())
+        return outermost_jit(run)
     whole, split = PartitionSpec(), PartitionSpec(devices.RUNS)
     spread = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=split, check_vma=False)
-    return outermost_jit(spread, devices.on_cpu(), out_shardings=devices.sharding())
+    return outermost_jit(spread, out_shardings=devices.sharding())
 
 
 def _in_order(run: Any, starts: range, inputs: tuple[Any, ...], threads: int) -> Iterator[PyTree]:

@@ -1,4 +1,4 @@
-"""Plain words for the usual slips inside a user's function."""
+"""Plain words for the usual mistakes inside a user's function."""
 
 import contextlib
 import inspect
@@ -34,7 +34,7 @@ def require_arguments(fn: Any, name: str, arguments: str) -> None:
 
 
 @contextlib.contextmanager
-def explained(fn: Any, args: tuple[Any, ...]) -> Iterator[None]:
+def with_hints(fn: Any, args: tuple[Any, ...]) -> Iterator[None]:
     """Say which function raised, and what to do, where the error is a familiar one."""
     code = getattr(fn, "__code__", None)
     where = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""

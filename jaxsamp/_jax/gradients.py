@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxsamp._jax.programs import Program, is_tracing
 from jaxsamp.core.arrays import leading_size
-from jaxsamp.core.programs import Program, is_tracing
 from jaxsamp.core.trees import PyTree, describe_row, is_float
 
 
@@ -68,7 +68,7 @@ def voided(value: jax.Array, tangent: Any, void: jax.Array, sources: PyTree) -> 
     return tangent
 
 
-def shield(fn: Callable[[], tuple[PyTree, jax.Array]]) -> PyTree:
+def zero_gradient_on_failure(fn: Callable[[], tuple[PyTree, jax.Array]]) -> PyTree:
     """Call `fn`, which returns a result and whether it succeeded, and give the result.
 
     A failure has zero derivative, so its NaNs cannot reach parameters that a batch shares.

@@ -5,9 +5,9 @@ import pytest
 from jax.extend.random import threefry2x32_p
 from scipy import stats
 
-from jaxsamp.core import random
-from jaxsamp.core.threefry import threefry
-from jaxsamp.core.vectors import stored
+from jaxsamp._device.fusion import materialize
+from jaxsamp._device.threefry import threefry
+from jaxsamp._jax import random
 from tests.exact import assert_follows, assert_mean, assert_same, keys
 
 
@@ -44,6 +44,6 @@ def test_the_uniforms_of_a_key_are_independent():
 def test_storing_changes_nothing(dtype):
     floats = np.array([-np.inf, -1.5, 0, np.inf, np.nan], dtype)
     counts = np.array([-(2**31), -1, 0, 1, 2**31 - 1], np.int32)
-    found = jax.jit(stored)(floats, counts)
+    found = jax.jit(materialize)(floats, counts)
     assert [x.dtype for x in found] == [dtype, np.int32]
     assert_same([np.asarray(x, float) for x in found], [floats.astype(float), counts])

@@ -3,8 +3,9 @@
 `jax.random` keeps one word of each two-word Threefry block, and makes normals by an inverse error
 function. Keeping both words and pairing them by Box and Muller's method takes under half the time.
 
-This noise uses counters that `derive` and `split` do not, so a key may give one block of it and
-also be the parent of other keys. Each derivation that is saved is a large kernel less to compile.
+The first word of a counter says what it is for, and keeps clear of those that `jax.random` uses. So
+a key may give one block of noise, be the parent of other keys, and be split by the user as well.
+Each derivation that is saved is a large kernel less to compile.
 """
 
 import math
@@ -17,14 +18,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsamp.core.threefry import Words, threefry
-from jaxsamp.core.vectors import flattened, stored
+from jaxsamp._device import tricks
+from jaxsamp._device.fusion import flattened, materialize
+from jaxsamp._device.sine import sin_and_cos
+from jaxsamp._device.threefry import Words, threefry
 
 Key: TypeAlias = chex.PRNGKey
 Shape = tuple[int, ...]
 
 # Fewer draws than this fill no vector, unless they are pooled with those of their batch.
 _SHORT = 64
+# First words: families of keys count up from here, and blocks of noise down from the top.
+_FAMILIES = np.uint32(2**30)
+_INTEGERS = _FAMILIES - np.uint32(1)
 
 
 def as_key(key: Any) -> Key:
@@ -39,23 +45,34 @@ def as_key(key: Any) -> Key:
         )
     if key.shape != ():
         raise ValueError(f"Expected one key, and got {key.shape}. Use map_runs or vmap for many.")
-    if jax.random.key_impl(key) != "threefry2x32":
-        return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
-    return key
+    return key if jax.random.key_impl(key) == "threefry2x32" else as_threefry(key)
+
+
+@jax.jit
+def as_threefry(keys: Key) -> Key:
+    """Keys of any kind, hashed one by one. Under `vmap`, `rbg` itself reads only the first key."""
+    data = jnp.unstack(jax.random.key_data(keys), axis=-1)
+    words = data[0], data[-1]
+    for word in data:
+        words = threefry(words, (_INTEGERS, word))
+    return _as_keys(words)
+
+
+def _as_keys(words: Words) -> Key:
+    # Unlike a stack, a selection needs no kernel of its own.
+    data = jnp.where(jnp.arange(2) == 0, words[0][..., None], words[1][..., None])
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
 @jax.jit
 def derive(key: Key, index: Any, family: Any = 0) -> Key:
-    """A key for each `index` and `family`, which broadcast. Family 0 is that of `fold_in`."""
-    counter = (jnp.asarray(family).astype(jnp.uint32), jnp.asarray(index).astype(jnp.uint32))
-    first, second = threefry(key_words(key), counter)
-    # Unlike a stack, a selection needs no kernel of its own.
-    data = jnp.where(jnp.arange(2) == 0, first[..., None], second[..., None])
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
+    """A key for each `index` and `family`, which broadcast."""
+    counter = _FAMILIES + jnp.asarray(family, jnp.uint32), jnp.asarray(index, jnp.uint32)
+    return _as_keys(threefry(key_words(key), counter))
 
 
 def split_key(key: Key, shape: int | Shape) -> Key:
-    """`jax.random.split`."""
+    """An array of keys, none of which `jax.random.split` gives."""
     return derive(key, positions((shape,) if isinstance(shape, int) else shape))
 
 
@@ -80,7 +97,7 @@ def as_uniforms(key: Key) -> jax.Array:
     return _unit(_whole(jax.random.key_data(key), jnp.float32) + 0.5, jnp.float32)
 
 
-def unused(noise: Any) -> Any:
+def clone_keys(noise: Any) -> Any:
     """A row of a scan, unchanged. JAX's checker takes its keys for used when `vmap` moves them."""
 
     def clone(leaf: jax.Array) -> jax.Array:
@@ -95,7 +112,6 @@ def uniform_pair(
     """Two uniforms strictly inside (0, 1) for each `index`, from the two words of a key."""
 
     def block(half: int) -> list[jax.Array]:
-        # Counting down keeps clear of the families of `derive`.
         counter = ~(2 * jnp.asarray(attempt, jnp.uint32) + half)
         return [_whole(word, wide) for word in threefry(words, (counter, index))]
 
@@ -133,22 +149,16 @@ def normal(key: Key, shape: Shape = (), dtype: Any = float) -> jax.Array:
 
 def integers(key: Key, shape: Shape, limit: Any) -> jax.Array:
     """Draws from 0 to `limit` - 1. Any range of them has its chance to within 2**-32."""
-    bits = jnp.bitwise_xor(*threefry(key_words(key), (jnp.uint32(0), positions(shape))))
+    bits = jnp.bitwise_xor(*threefry(key_words(key), (_INTEGERS, positions(shape))))
     return lax.mulhi(bits, jnp.full(shape, limit, jnp.uint32)).astype(jnp.int32)
 
 
 @jax.jit
 def _normal_pair(u: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
-    """Two independent standard normals from two uniforms."""
+    """Two independent standard normals from two uniforms, by way of half the angle."""
     radius = jnp.sqrt(-2 * jnp.log(u))
-    # Taylor series for half the angle are exact to rounding, and vectorise where `sin` does not.
-    half = math.pi * (v - 0.5)
-    sin = cos = jnp.zeros_like(half)
-    for k in reversed(range(12 if u.dtype == jnp.float64 else 7)):
-        sin = 1 / math.factorial(2 * k + 1) - sin * half**2
-        cos = 1 / math.factorial(2 * k) - cos * half**2
-    sin *= half
-    return stored(radius * (cos - sin) * (cos + sin), radius * 2 * sin * cos)
+    sin, cos = sin_and_cos(math.pi * (v - 0.5))
+    return materialize(radius * (cos - sin) * (cos + sin), radius * 2 * sin * cos)
 
 
 def _fill(key: Key, shape: Shape, dtype: Any, transform: Callable[..., Any]) -> jax.Array:
@@ -158,8 +168,9 @@ def _fill(key: Key, shape: Shape, dtype: Any, transform: Callable[..., Any]) -> 
         return transform(*uniform_pair((first, second), index, 0, dtype))
 
     given = *key_words(key), lax.iota(jnp.uint32, (size + 1) // 2)
-    if 2 < size < _SHORT:  # fused with the hash, the broadcasts would leave it scalar
-        halves = flattened(pairs)(*stored(*jnp.broadcast_arrays(*given)))
+    if 2 < size < _SHORT and tricks.uses("flat_short_noise"):
+        # Fused with the hash, the broadcasts would leave it scalar.
+        halves = flattened(pairs)(*materialize(*jnp.broadcast_arrays(*given)))
     else:
         halves = pairs(*given)
     # Joined as rows, the halves are not fused into a gather that follows, which would be scalar.

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.gradients import tangent_only, voided, with_derivative
-from jaxsamp.core.loops import any_in_batch
-from jaxsamp.core.programs import Program
+from jaxsamp._jax.gradients import tangent_only, voided, with_derivative
+from jaxsamp._jax.loops import any_in_batch
+from jaxsamp._jax.programs import Program
 from jaxsamp.core.trees import select
 
 _NUDGE, _HALVINGS = 0.01, 20

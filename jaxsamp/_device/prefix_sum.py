@@ -1,0 +1,61 @@
+"""Exact prefix sums of whole numbers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsamp._device import tricks
+from jaxsamp._device.fusion import materialize
+
+_BLOCK = 32
+_SMALL = 2**22
+MAX_TERM = _SMALL // _BLOCK
+"""A block of terms this large still has a sum that is exact in float32, and quick to convert."""
+MAX_COUNT = _SMALL
+"""The same holds for any terms that add up to no more than this."""
+
+
+def to_int(whole: jax.Array, limit: int = _SMALL) -> jax.Array:
+    """Floats that are whole numbers of size at most `limit`, as integers."""
+    if limit > _SMALL or whole.dtype != jnp.float32 or not tricks.uses("bitcast_to_int"):
+        return whole.astype(jnp.int32)
+    # XLA's conversion saturates, which stops a CPU from vectorising it. Adding 1.5 * 2**23 leaves
+    # the integer in the low bits.
+    shift = np.float32(3 * _SMALL)
+    return lax.bitcast_convert_type(whole + shift, jnp.int32) - shift.view(np.int32)
+
+
+def term_type() -> type:
+    """The type in which `prefix_sum` takes its terms with no conversion."""
+    return np.float32 if tricks.uses("matmul_prefix_sum") else np.int32
+
+
+def prefix_sum(terms: jax.Array) -> jax.Array:
+    """The int32 `cumsum` of a vector of whole numbers, within `MAX_TERM` or `MAX_COUNT`."""
+    if not tricks.uses("matmul_prefix_sum"):
+        return jnp.cumsum(terms.astype(jnp.int32), dtype=jnp.int32)
+    if len(terms) <= _BLOCK:
+        return _cumsum(terms.astype(jnp.int32))
+    return _sum_by_blocks(terms.astype(jnp.float32))
+
+
+def _cumsum(terms: jax.Array) -> jax.Array:
+    if len(terms) > _BLOCK:
+        return jnp.cumsum(terms, dtype=terms.dtype)
+    # One kernel, where XLA's own takes five.
+    return jnp.where(np.tri(len(terms), dtype=bool).T, terms[:, None], 0).sum(0, terms.dtype)
+
+
+def _sum_by_blocks(terms: jax.Array) -> jax.Array:
+    # XLA's CPU cumsum is not vectorised; a product with a triangular matrix is.
+    size = terms.shape[0]
+    # Any terms may fill the last block. Zeros would make a pad, which leaves their making scalar.
+    row = terms[None]
+    blocks = jnp.hstack([row, row[:, : -size % _BLOCK]]).reshape(-1, _BLOCK)
+    triangle = np.triu(np.ones((_BLOCK, _BLOCK), np.float32))
+    within = jnp.matmul(blocks, triangle, precision="highest")
+    totals = to_int(within[:, -1])
+    before = jnp.broadcast_to((_cumsum(totals) - totals)[:, None], blocks.shape)
+    # Fused with the reshape, the broadcast would leave the next pass scalar and three times slower.
+    return jnp.add(*materialize(to_int(within), before)).reshape(-1)[:size]

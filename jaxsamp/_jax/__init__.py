@@ -1,0 +1,1 @@
+"""JAX plumbing: tracing, compiling, derivative rules, random numbers, loops and batches."""
