@@ -8,7 +8,7 @@ from jax import lax
 from jaxsamp._device import tricks
 from jaxsamp._device.fusion import materialize
 
-_BLOCK = 32
+_BLOCK, _WINDOW = 32, 16
 _SMALL = 2**22
 MAX_TERM = _SMALL // _BLOCK
 """A block of terms this large still has a sum that is exact in float32, and quick to convert."""
@@ -31,13 +31,17 @@ def term_type() -> type:
     return np.float32 if tricks.uses("matmul_prefix_sum") else np.int32
 
 
-def prefix_sum(terms: jax.Array) -> jax.Array:
-    """The int32 `cumsum` of a vector of whole numbers, within `MAX_TERM` or `MAX_COUNT`."""
+def prefix_sum(terms: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The int32 `cumsum` and sum of a vector of whole numbers, within `MAX_TERM` or `MAX_COUNT`."""
+    if tricks.uses("windowed_prefix_sum"):
+        return _sum_by_windows(terms.astype(jnp.int32))
     if not tricks.uses("matmul_prefix_sum"):
-        return jnp.cumsum(terms.astype(jnp.int32), dtype=jnp.int32)
-    if len(terms) <= _BLOCK:
-        return _cumsum(terms.astype(jnp.int32))
-    return _sum_by_blocks(terms.astype(jnp.float32))
+        sums = jnp.cumsum(terms.astype(jnp.int32), dtype=jnp.int32)
+    elif len(terms) <= _BLOCK:
+        sums = _cumsum(terms.astype(jnp.int32))
+    else:
+        sums = _sum_by_blocks(terms.astype(jnp.float32))
+    return sums, sums[-1]
 
 
 def _cumsum(terms: jax.Array) -> jax.Array:
@@ -59,3 +63,22 @@ def _sum_by_blocks(terms: jax.Array) -> jax.Array:
     before = jnp.broadcast_to((_cumsum(totals) - totals)[:, None], blocks.shape)
     # Fused with the reshape, the broadcast would leave the next pass scalar and three times slower.
     return jnp.add(*materialize(to_int(within), before)).reshape(-1)[:size]
+
+
+def _sum_by_windows(terms: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # Only the blocks' totals are stored. The kernel that reads a sum adds up the rest of it.
+    blocks = jnp.pad(terms, (0, -len(terms) % _WINDOW)).reshape(-1, _WINDOW)
+    padding = (0, 0), (_WINDOW - 1, 0)
+    within = lax.reduce_window(blocks, np.int32(0), lax.add, (1, _WINDOW), (1, 1), padding)
+    totals = blocks.sum(1, jnp.int32)
+    before = _sum_before(totals)
+    return (within + before[:, None]).reshape(-1)[: len(terms)], before[-1] + totals[-1]
+
+
+def _sum_before(terms: jax.Array) -> jax.Array:
+    size = len(terms)
+    if size <= 128:
+        return jnp.where(jnp.tri(size, k=-1, dtype=bool), terms, 0).sum(1, jnp.int32)
+    blocks = jnp.pad(terms, (0, -size % 64)).reshape(-1, 64)
+    before = _sum_before(blocks.sum(1, jnp.int32))
+    return (jax.vmap(_sum_before)(blocks) + before[:, None]).reshape(-1)[:size]

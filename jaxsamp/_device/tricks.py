@@ -21,7 +21,17 @@ CPU = frozenset(
         "wide_vectors",
     }
 )
-ACCELERATOR = frozenset({"compact_retries", "inline_threefry", "polynomial_sine", "unroll"})
+ACCELERATOR = frozenset(
+    {
+        "compact_retries",
+        "fused_noise",
+        "inline_threefry",
+        "online_logsumexp",
+        "polynomial_sine",
+        "unroll",
+        "windowed_prefix_sum",
+    }
+)
 
 # JAX keeps this in the key of every cache, so nothing traced with other tricks is used again.
 _chosen = jax.make_user_context(None)

@@ -82,7 +82,9 @@ def zero_gradient_on_failure(fn: Callable[[], tuple[PyTree, jax.Array]]) -> PyTr
     return with_derivative(program, derivative, program.captured)[0]
 
 
-def long_scan(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
+def long_scan(
+    step: Callable[..., Any], carry: PyTree, rows: PyTree, unroll: int = 1
+) -> tuple[PyTree, PyTree]:
     """`lax.scan`, whose reverse-mode memory grows as the square root of its length."""
     row = describe_row(rows)
     program = Program(step, carry, row)
@@ -93,7 +95,9 @@ def long_scan(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[Py
     def derivative(restrict: Any, primals: list[Any], tangents: list[Any]) -> Any:
         return jax.jvp(restrict(by(_scan_in_blocks)), (primals,), (tangents,))
 
-    return with_derivative(by(lax.scan), derivative, (program.captured, carry, rows))
+    return with_derivative(
+        by(functools.partial(lax.scan, unroll=unroll)), derivative, (program.captured, carry, rows)
+    )
 
 
 def _scan_in_blocks(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:

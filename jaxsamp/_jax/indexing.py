@@ -12,15 +12,20 @@ def owners(ends: jax.Array, num_slots: int) -> jax.Array:
 
     This is `searchsorted(ends, arange(num_slots), "right")` in linear time.
     """
-    if ends.shape[0] > MAX_COUNT:  # one slot's tally could be too large a term
-        return jnp.searchsorted(ends, jnp.arange(num_slots), side="right").astype(jnp.int32)
-    tally = jnp.zeros(num_slots, term_type()).at[ends]
-    return prefix_sum(tally.add(1, mode="drop", wrap_negative_indices=False))
+    return cumulative_counts(ends, num_slots)
+
+
+def cumulative_counts(values: jax.Array, size: int) -> jax.Array:
+    """How many of the `values`, none of which is negative, are at most 0, 1, ..., `size` - 1."""
+    is_small = len(values) <= MAX_COUNT
+    tally = jnp.zeros(size, term_type() if is_small else jnp.int32)
+    tally = tally.at[values].add(1, mode="drop", wrap_negative_indices=False)
+    return prefix_sum(tally)[0] if is_small else jnp.cumsum(tally, dtype=jnp.int32)
 
 
 def true_indices(flags: jax.Array, size: int) -> jax.Array:
     """The indices of the first `size` true flags, padded with the number of flags."""
-    return owners(prefix_sum(flags), size)
+    return owners(prefix_sum(flags)[0], size)
 
 
 def take(tree: PyTree, indices: jax.Array) -> PyTree:

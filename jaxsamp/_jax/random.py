@@ -167,7 +167,13 @@ def _fill(key: Key, shape: Shape, dtype: Any, transform: Callable[..., Any]) -> 
     def pairs(first: jax.Array, second: jax.Array, index: jax.Array) -> Any:
         return transform(*uniform_pair((first, second), index, 0, dtype))
 
-    given = *key_words(key), lax.iota(jnp.uint32, (size + 1) // 2)
+    half = (size + 1) // 2
+    if tricks.uses(
+        "fused_noise"
+    ):  # a pair is made twice, by the kernels that use it, and not stored
+        index = positions(shape)
+        return jnp.where(index < half, *pairs(*key_words(key), index % max(half, 1)))
+    given = *key_words(key), lax.iota(jnp.uint32, half)
     if 2 < size < _SHORT and tricks.uses("flat_short_noise"):
         # Fused with the hash, the broadcasts would leave it scalar.
         halves = flattened(pairs)(*materialize(*jnp.broadcast_arrays(*given)))

@@ -109,12 +109,12 @@ def _rejection_sample(
         draw_key, test_key = (derive(key, tally.rounds, family) for family in range(2))
         draws, (ratio, terms) = propose(draw_key)
         accept = jnp.log(uniform(test_key, (block,), ratio.dtype)) < ratio - log_bound
-        counts = prefix_sum(accept)
+        counts, count = prefix_sum(accept)
         # The rest go to a spare last row: skipping them would be a branch that no CPU can predict.
         slots = jnp.where(accept, jnp.minimum(tally.accepted + counts - 1, size), size)
         kept = jax.tree.map(lambda rows, new: put(rows, slots, new), kept, draws)
 
-        rounds, accepted = tally.rounds + 1, tally.accepted + counts[-1]
+        rounds, accepted = tally.rounds + 1, tally.accepted + count
         peak = jnp.maximum(tally.peak, peak_of(ratio))
         rounding = 32 * jnp.finfo(ratio.dtype).eps * (1 + terms)
         causes = {

@@ -14,7 +14,7 @@ from jaxsamp.core.arrays import as_array, leading_size
 from jaxsamp.core.trees import PyTree, is_float
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.run import FilterResult, FilterState, run_filter
-from jaxsamp.filtering.step import as_filter
+from jaxsamp.filtering.settings import as_filter
 from jaxsamp.weights.resampling import Resampler
 from jaxsamp.weights.sample import WeightedSample
 

@@ -1,82 +1,79 @@
-"""A filter that keeps every particle, for drawing whole paths afterwards."""
+"""Filters that keep every particle, for drawing whole paths afterwards."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxsamp._jax.indexing import take
 from jaxsamp._jax.random import Key
 from jaxsamp.core.arrays import leading_size
-from jaxsamp.core.status import Status, first_failed
 from jaxsamp.core.trees import PyTree, cast_like, first_row
 from jaxsamp.distributions import tree
+from jaxsamp.filtering.feynman_kac import Filtering
 from jaxsamp.filtering.model import StateSpaceModel
 from jaxsamp.filtering.observations import Row
-from jaxsamp.filtering.step import Cloud, Filter, Noise, draw_noise
-from jaxsamp.weights.logspace import Weights, normalize
-from jaxsamp.weights.resampling import ancestors
+from jaxsamp.filtering.settings import Filter
+from jaxsamp.smc import engine
+from jaxsamp.smc.collectors import HISTORY
+from jaxsamp.smc.engine import Cloud, FeynmanKac
+from jaxsamp.smc.selection import Selection
+from jaxsamp.weights.logspace import normalize
+from jaxsamp.weights.resampling import ResamplingNoise, ancestors
 
 Path = tuple[PyTree, PyTree]
 
 
-class History(NamedTuple):
-    """For each row, the particles before it and the ancestors of those after it."""
-
-    particles: PyTree
-    weights: Weights
-    ancestors: jax.Array
-    last: Cloud
-    status: jax.Array
-    failed_step: jax.Array
-
-
 def run_history(
     key: Key, settings: Filter, params: PyTree, rows: Row, reference: Path | None = None
-) -> History:
-    """Filter all the rows. Given a `reference`, the first particle follows that path."""
-    initial_key, noise = draw_noise(key, 0, leading_size(rows, "observations"))
-    cloud = settings.start(initial_key, params, first_row(rows.inputs))
-    first_status = cloud.weights.status
-    if reference is not None:
-        initial = cast_like(reference[0], cloud.particles)
-        particles = jax.tree.map(lambda xs, x: xs.at[0].set(x), cloud.particles, initial)
-        cloud = cloud._replace(particles=particles)
-
-    def step(cloud: Cloud, given: Any) -> tuple[Cloud, Any]:
-        row, noise, pinned = given
-        if pinned is None:
-            new, indices = settings.step(params, cloud, row, noise)
-        else:
-            new, indices = _pinned_step(settings, params, cloud, row, noise, pinned)
-        return new, (cloud.particles, cloud.weights, indices, new.weights.status)
-
-    last, (particles, weights, parents, codes) = lax.scan(
-        step, cloud, (rows, noise, reference and reference[1])
-    )
-    return History(particles, weights, parents, last, *first_failed(codes, first_status))
+) -> engine.Run:
+    """A run whose `rows["history"]` are its generations. Given a `reference`, conditional SMC."""
+    initial_key, noise = engine.draw_noise(key, 0, leading_size(rows, "observations"))
+    filtering, collectors = settings.at(params), {"history": HISTORY}
+    cloud = filtering.start(initial_key, first_row(rows.inputs))
+    if reference is None:
+        return engine.run(filtering, settings.resampling, cloud, rows, noise, collectors)
+    cloud = cloud._replace(particles=_with_first(cloud.particles, reference[0]))
+    given = rows, reference[1]
+    return engine.run(_Conditional(filtering), settings.resampling, cloud, given, noise, collectors)
 
 
-def _pinned_step(
-    settings: Filter, params: PyTree, cloud: Cloud, row: Row, noise: Noise, pinned: PyTree
-) -> tuple[Cloud, jax.Array]:
-    """A step of the conditional filter, with ancestor sampling (Lindsten and others, 2014)."""
-    indices, _, log_weights = settings.resample(cloud, noise)
-    reach = transition_log_prob(settings.model, params, row.inputs)
-    arrivals = jax.vmap(reach, (0, None))(cloud.particles, pinned)
-    backward = normalize(
-        jnp.where(cloud.log_weights == -jnp.inf, -jnp.inf, cloud.log_weights + arrivals)
-    )
-    # This uses the offset in the noise, which multinomial resampling leaves alone.
-    chosen = ancestors("systematic", noise.resampling, backward, 1)[0]
-    indices = indices.at[0].set(jnp.where(settings.is_due(cloud), chosen, 0))
-    # A reference that is impossible, as a first guess may be, drops out.
-    log_weights = log_weights.at[0].add(jnp.where(arrivals[indices[0]] > -jnp.inf, 0, -jnp.inf))
-    parents = take(cloud.particles, indices)
-    broken = backward.status == Status.INVALID_DENSITY.value
-    cloud = settings.move(params, parents, log_weights, row, noise.moving, pinned)
-    return cloud.failing(broken, Status.INVALID_DENSITY), indices
+@dataclasses.dataclass(frozen=True)
+class _Conditional(FeynmanKac):
+    """Conditional SMC with ancestor sampling (Lindsten, Jordan and Schön, 2014).
+
+    A row is a `Row`, and the state of the reference path, which the first particle moves to.
+    """
+
+    filtering: Filtering
+
+    def condition(
+        self, noise: ResamplingNoise, row: tuple[Row, PyTree], cloud: Cloud, selection: Selection
+    ) -> Selection:
+        reach = transition_log_prob(self.filtering.model, self.filtering.params, row[0].inputs)
+        arrivals = jax.vmap(reach, (0, None))(cloud.particles, row[1])
+        before = cloud.weights.log_normalized
+        backward = normalize(jnp.where(before == -jnp.inf, before, before + arrivals))
+        # This uses the offset in the noise, which multinomial resampling leaves alone.
+        drawn = ancestors("systematic", noise, backward, 1)[0]
+        chosen = jnp.where(selection.is_resampled, drawn, 0)
+        # A reference that is impossible, as a first guess may be, drops out.
+        penalty = jnp.where(arrivals[chosen] > -jnp.inf, 0, -jnp.inf)
+        penalty = jnp.where(backward.is_invalid, jnp.nan, penalty)
+        return selection._replace(
+            ancestors=selection.ancestors.at[0].set(chosen),
+            log_weights=selection.log_weights.at[0].add(penalty),
+        )
+
+    def move(self, key: Key, row: tuple[Row, PyTree], parents: PyTree) -> tuple[PyTree, jax.Array]:
+        filtering, (given, reference) = self.filtering, row
+        ratio = filtering.log_ratio(given, first_row(parents), reference)
+        states, ratios = _with_first(filtering.propose(key, given, parents), (reference, ratio))
+        return states, filtering.weigh(given, states, ratios)
+
+
+def _with_first(rows: PyTree, first: PyTree) -> PyTree:
+    return jax.tree.map(lambda xs, x: xs.at[0].set(x), rows, cast_like(first, rows))
 
 
 def transition_log_prob(model: StateSpaceModel, params: PyTree, inputs: PyTree) -> Any:

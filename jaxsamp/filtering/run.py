@@ -1,21 +1,22 @@
 """The filter's scan over the rows, and its result."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxsamp._jax.compiled import compiled
-from jaxsamp._jax.gradients import long_scan, tangent_only, zero_gradient_on_failure
+from jaxsamp._jax.gradients import tangent_only, zero_gradient_on_failure
 from jaxsamp._jax.random import Key
 from jaxsamp.core.arrays import leading_size
-from jaxsamp.core.status import Result, Status, either, first_failed, first_failure
+from jaxsamp.core.status import Result, Status, either, first_failure
 from jaxsamp.core.struct import Struct
-from jaxsamp.core.trees import PyTree, first_row, only_where, select, strongly_typed
+from jaxsamp.core.trees import PyTree, first_row, only_where, select
 from jaxsamp.filtering.observations import prepare
-from jaxsamp.filtering.step import Cloud, Filter, as_cloud, draw_noise
-from jaxsamp.weights.logspace import failure_mark, weighted_moments
+from jaxsamp.filtering.settings import Filter
+from jaxsamp.smc import engine
+from jaxsamp.smc.collectors import ESS, MOMENTS, EachStep
+from jaxsamp.weights.logspace import failure_mark, normalize
 from jaxsamp.weights.sample import WeightedSample
 
 
@@ -91,37 +92,39 @@ def _filter(
     rows = prepare(observations, inputs)
 
     first = jnp.zeros((), jnp.int32) if start is None else start.step
-    initial_key, noise = draw_noise(key, first, length)
+    initial_key, noise = engine.draw_noise(key, first, length)
+    model, before = settings.at(params), jnp.zeros((), jnp.int32)
     if start is None:
-        cloud = settings.start(initial_key, params, first_row(inputs))
-        status = cloud.weights.status
+        cloud = model.start(initial_key, first_row(inputs))
     else:
-        cloud = strongly_typed(as_cloud(start.particles.samples, start.particles.log_weights))
-        status = either(start.status, cloud.weights.status)
+        cloud = engine.Cloud(start.particles.samples, normalize(start.particles.log_weights))
+        before = start.status
     if num_rows is not None:
-        status = first_failure({Status.INVALID_NUM_ROWS: active.sum() != num_rows}, status)
+        before = first_failure({Status.INVALID_NUM_ROWS: active.sum() != num_rows}, before)
 
-    def step(cloud: Cloud, given: Any) -> tuple[Cloud, Any]:
-        row, noise, is_active = given
-        new = settings.step(params, cloud, row, noise)[0]
-        weights = new.weights
-        # A row that is missing has a likelihood of exactly 1, whatever the rounding.
-        gain = jnp.where(row.is_empty, tangent_only(weights.log_total), weights.log_total)
-        sample = WeightedSample._of(new.particles, new.log_weights)
-        kept = None if record is None else record(sample)
-        estimates = gain, *weighted_moments(weights, new.particles), weights.ess, kept
-        cloud = new if num_rows is None else select(is_active, new, cloud)
-        return cloud, (weights.status, estimates)
+    def kept(step: engine.Step) -> PyTree:
+        sample = WeightedSample._of(step.new.particles, step.new.weights.log_normalized)
+        return None if record is None else record(sample)
 
-    cloud, (codes, estimates) = long_scan(step, cloud, (rows, noise, active))
+    collectors = {"moments": MOMENTS, "ess": ESS, "recorded": EachStep(kept)}
+    resampling = settings.resampling._replace(in_order=True)
+    run = engine.run(
+        model, resampling, cloud, rows, noise, collectors, None if num_rows is None else active
+    )
 
-    status, failed_step = first_failed(jnp.where(active, codes, 0), status)
+    status, failed_step = either(before, run.status), jnp.where(before == 0, run.failed_step, 0)
     ok = status == 0
     usable = active & (ok | (numbers < failed_step))
-    gains, mean, variance, ess, recorded = only_where(usable, estimates)
+    # A row that is missing has a likelihood of exactly 1, whatever the rounding.
+    is_empty = jax.vmap(lambda row: row.is_empty)(rows)
+    gains = jnp.where(is_empty, tangent_only(run.log_gains), run.log_gains)
+    gains, (mean, variance), ess, recorded = only_where(
+        usable, (gains, *(run.rows[name] for name in collectors))
+    )
+    log_weights = run.last.weights.log_normalized
     particles = WeightedSample._of(
-        only_where(ok, cloud.particles),
-        jnp.where(ok, cloud.log_weights, failure_mark(status)).astype(cloud.log_weights.dtype),
+        only_where(ok, run.last.particles),
+        jnp.where(ok, log_weights, failure_mark(status)).astype(log_weights.dtype),
     )
     return FilterResult(
         log_likelihood=jnp.where(ok, jnp.where(usable, gains, 0).sum(), -jnp.inf),

@@ -1,4 +1,4 @@
-"""Backward simulation of whole paths, at a cost linear in particles plus paths.
+"""Forward filtering, backward sampling (FFBS), at a cost linear in particles plus paths.
 
 Each path steps back to its recorded ancestor, and then tries others by Metropolis moves.
 H.-D. Dau and N. Chopin, On backward smoothing algorithms (2023).
@@ -21,10 +21,11 @@ from jaxsamp._jax.random import Key, as_key, clone_keys, fork, integers, step_ke
 from jaxsamp.core.arrays import as_count, promote
 from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.trees import PyTree, first_row, only_where, select
-from jaxsamp.filtering.history import History, Path, run_history, transition_log_prob
+from jaxsamp.filtering.history import Path, run_history, transition_log_prob
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.observations import prepare
-from jaxsamp.filtering.step import Filter, as_filter
+from jaxsamp.filtering.settings import Filter, as_filter
+from jaxsamp.smc.engine import Run
 from jaxsamp.weights.resampling import Resampler, ancestors, resampling_noise
 
 _NO_GRADIENT = "Cannot differentiate smoothed paths. Differentiate model.log_joint at them instead."
@@ -107,7 +108,7 @@ def _smooth(
 
 def draw_paths(
     key: Key,
-    history: History,
+    history: Run,
     model: StateSpaceModel,
     params: PyTree,
     inputs: PyTree,
@@ -118,7 +119,7 @@ def draw_paths(
 
     With no moves, the paths are lineages.
     """
-    keys = step_keys(key, 0, len(history.ancestors), 3 + 4 * num_moves)
+    keys = step_keys(key, 0, len(history.log_gains), 3 + 4 * num_moves)
     order_key, *last_keys = first_row(keys[:3])
     indices = ancestors("systematic", resampling_noise(*last_keys), history.last.weights, num_paths)
     indices = jax.random.permutation(order_key, indices)
@@ -134,7 +135,7 @@ def draw_paths(
 
     def step(later: Any, given: Any) -> tuple[Any, PyTree]:
         indices, states, broken = later
-        particles, weights, parents, row_inputs, moves = given
+        ((particles, weights), parents), row_inputs, moves = given
         log_prob = jax.vmap(transition_log_prob(model, params, row_inputs))
         distinct = put(jnp.zeros(len(parents), jnp.int32), indices, jnp.int32(1)).sum()
         indices = take(parents, indices)
@@ -149,7 +150,7 @@ def draw_paths(
         return (indices, take(particles, indices), broken), (states, distinct)
 
     moves = [jax.vmap(noise)(*keys[3 + i :: num_moves]) for i in range(num_moves)]
-    given = history.particles, history.weights, history.ancestors, inputs, moves
+    given = history.rows["history"], inputs, moves
     start = indices, take(history.last.particles, indices), jnp.zeros((), bool)
     (_, initial, broken), (states, distinct) = lax.scan(step, start, given, reverse=True)
     return (initial, states), distinct, broken

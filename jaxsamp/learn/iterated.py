@@ -1,4 +1,4 @@
-"""Iterated filtering: the filter, run on a model whose parameters take a cooling random walk.
+"""Iterated filtering (IF2): the filter, run on a model whose parameters take a cooling random walk.
 
 E. L. Ionides, D. Nguyen, Y. Atchadé, S. Stoev and A. A. King, Inference for dynamic and latent
 variable models via iterated, perturbed Bayes maps (2015).
@@ -11,23 +11,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsamp._jax.indexing import take
 from jaxsamp._jax.random import Key, fork
 from jaxsamp.core.arrays import as_lengths, leading_size
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.trees import PyTree, first_row, flatten
 from jaxsamp.distributions import Normal, tree
+from jaxsamp.filtering.feynman_kac import Filtering
 from jaxsamp.filtering.model import StateSpaceModel, as_problem, as_state
-from jaxsamp.filtering.run import FilterState, run_filter
-from jaxsamp.filtering.step import Filter, as_filter
+from jaxsamp.filtering.observations import Row, prepare
+from jaxsamp.filtering.settings import Filter, as_filter
 from jaxsamp.learn.loop import Fit, FitState, Method, Step, Trace, run
-from jaxsamp.weights.resampling import Resampler
-from jaxsamp.weights.sample import WeightedSample
+from jaxsamp.smc import engine
+from jaxsamp.weights.logspace import normalize, weighted_mean
+from jaxsamp.weights.resampling import Resampler, ancestors, resampling_noise
 
 # Over one pass of the series, the first walk spreads this far. The last is this share of it.
 _SPREAD, _COOLING = 0.6, 0.04
 _AVERAGED = 0.1
 _MAX_SCATTER = 5.0
-# From a poor start an observation may be impossible for every particle. The swarm goes on.
 _IMPOSSIBLE = -1e9
 
 
@@ -47,7 +49,7 @@ def iterated_filtering(
     step_size: PyTree = None,
     progress: bool = False,
 ) -> Fit:
-    """Maximise the likelihood with no gradient, so that the transition may be a simulator.
+    """Maximise the likelihood by IF2, which needs no gradient, so the model may be a simulator.
 
     The trace's objective is the log-likelihood of the perturbed model.
 
@@ -68,6 +70,14 @@ def iterated_filtering(
     return run(key, method, progress)
 
 
+class _Forgiving(Filtering):
+    """From a poor start an observation may be impossible for every particle. The swarm goes on."""
+
+    def weigh(self, row: Row, states: PyTree, log_ratios: jax.Array) -> jax.Array:
+        log_potentials = jnp.maximum(super().weigh(row, states, log_ratios), _IMPOSSIBLE)
+        return jnp.where(log_ratios == -jnp.inf, log_ratios, log_potentials)
+
+
 class _Iterated(Method):
     """The carry is the swarm: a vector of unconstrained parameters for each particle."""
 
@@ -84,10 +94,9 @@ class _Iterated(Method):
 
     def advance(self, key: Key, number: jax.Array, params: PyTree, swarm: PyTree) -> Step:
         space, model, proposal = self.space, self.settings.model, self.settings.proposal
+        length = leading_size(self.observations, "observations")
         if self.step_size is None:
-            sizes = (
-                space.units() * _SPREAD / math.sqrt(leading_size(self.observations, "observations"))
-            )
+            sizes = space.units() * _SPREAD / math.sqrt(length)
         else:
             sizes = space.ravel(self.step_size)
         sizes = space.as_tree(sizes * _COOLING ** (number / self.num_steps))
@@ -104,28 +113,26 @@ class _Iterated(Method):
         def first_state(free: PyTree, _: PyTree, state: PyTree) -> PyTree:
             return as_state(model, at(free), state, first_row(self.inputs))
 
-        walk_key, initial_key, filter_key, swarm_key = fork(key, 4)
+        walk_key, filter_key, *swarm_keys = fork(key, 4)
+        initial_key, noise = engine.draw_noise(filter_key, 0, length)
         size = self.settings.num_particles
         swarm = tree.sample_each(walk_key, walk, swarm, size, lambda _, __, free: free)
         states = tree.sample_each(
             initial_key, lambda free: model.initial(at(free)), swarm, size, first_state
         )
-        start = FilterState(
-            WeightedSample._of((swarm, states), jnp.zeros(size)), jnp.int32(0), jnp.int32(0)
+        augmented = model._replace(
+            transition=perturbed(model.transition),
+            observation=lambda _, x, u: model.observation(at(x[0]), x[1], u),
         )
-        settings = self.settings._replace(
-            model=model._replace(
-                transition=perturbed(model.transition),
-                observation=lambda _, x, u: model.observation(at(x[0]), x[1], u),
-            ),
-            proposal=proposal and perturbed(proposal),
-            least_log_fit=_IMPOSSIBLE,
-        )
-        result = run_filter(filter_key, settings, None, self.observations, self.inputs, None, start)
-        final = result.final.particles
-        swarm = final.resample(swarm_key).samples[0]
-        value = jnp.where(result.log_likelihood > _IMPOSSIBLE / 2, result.log_likelihood, -jnp.inf)
-        return Step(at(final.mean[0]), swarm, value, result.status)
+        filtering = _Forgiving(augmented, None, proposal and perturbed(proposal), size)
+        cloud = engine.Cloud((swarm, states), normalize(jnp.zeros(size)))
+        rows = prepare(self.observations, self.inputs)
+        result = engine.run(filtering, self.settings.resampling, cloud, rows, noise, {})
+        (swarm, _), weights = result.last
+        value = result.log_gains.sum()
+        value = jnp.where((result.status == 0) & (value > _IMPOSSIBLE / 2), value, -jnp.inf)
+        kept = ancestors("systematic", resampling_noise(*swarm_keys), weights, size)
+        return Step(at(weighted_mean(weights, swarm)), take(swarm, kept), value, result.status)
 
     def finish(self, key: Key, end: FitState, trace: Trace, notes: Any) -> Fit:
         last = trace.objective[-1 - int(_AVERAGED * self.num_steps) :]

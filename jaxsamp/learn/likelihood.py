@@ -14,7 +14,7 @@ from jaxsamp.core.status import Status, either, first_failed, first_failure
 from jaxsamp.core.trees import PyTree, flatten, only_where, select
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.run import FilterResult, run_filter
-from jaxsamp.filtering.step import Filter, as_filter
+from jaxsamp.filtering.settings import Filter, as_filter
 from jaxsamp.learn.ascent import Ascent, Gradient, as_optimizer
 from jaxsamp.learn.information import from_scores
 from jaxsamp.learn.loop import Fit, FitState, Trace, run

@@ -13,8 +13,8 @@ from jaxsamp.core.trees import PyTree, cast_like, first_row, has_moved
 from jaxsamp.filtering.history import Path, run_history
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.observations import prepare
+from jaxsamp.filtering.settings import Filter, as_filter
 from jaxsamp.filtering.smoothing import draw_paths
-from jaxsamp.filtering.step import Filter, as_filter
 from jaxsamp.mcmc.gibbs import Block, Position, Update
 from jaxsamp.mcmc.kernel import Info, Kernel, State, info
 from jaxsamp.weights.resampling import Resampler

@@ -13,7 +13,7 @@ from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.trees import LogDensity, PyTree, has_moved, select
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.run import run_filter
-from jaxsamp.filtering.step import Filter, as_filter
+from jaxsamp.filtering.settings import Filter, as_filter
 from jaxsamp.mcmc.kernel import Info, Kernel, State, is_broken, standing
 from jaxsamp.mcmc.metropolis import Metropolis
 from jaxsamp.weights.resampling import Resampler

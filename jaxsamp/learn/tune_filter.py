@@ -12,17 +12,18 @@ from jaxsamp._jax.compiled import compiled
 from jaxsamp._jax.indexing import take
 from jaxsamp._jax.random import Key, derive
 from jaxsamp.core.arrays import as_arrays, leading_size
-from jaxsamp.core.status import first_failed
 from jaxsamp.core.trees import PyTree, first_row, select, shapes
 from jaxsamp.distributions import tree
 from jaxsamp.filtering.model import StateSpaceModel, as_problem, as_state
-from jaxsamp.filtering.observations import Row, prepare
+from jaxsamp.filtering.observations import prepare
 from jaxsamp.filtering.run import run_filter
-from jaxsamp.filtering.step import Cloud, Filter, Noise, as_filter, draw_noise
+from jaxsamp.filtering.settings import Filter, as_filter
 from jaxsamp.learn.ascent import Gradient, as_optimizer
 from jaxsamp.learn.guide import first_guide, guide
 from jaxsamp.learn.loop import FitState, Trace, run
 from jaxsamp.learn.tuning import Tuned, Tuner, as_family, inclusive_kl
+from jaxsamp.smc import engine
+from jaxsamp.smc.collectors import ESS, Sum
 from jaxsamp.weights.resampling import Resampler
 
 _TRIAL_FILTERS = 16
@@ -138,30 +139,26 @@ class _FilterTuner(Tuner):
         settings = self.settings._replace(proposal=self.settings.proposal or self.bind(at(free)))
         zeros = jax.tree.map(jnp.zeros_like, free)
 
-        def step(state: tuple[Cloud, PyTree], given: tuple[Row, Noise]) -> tuple[Any, Any]:
-            (cloud, total), (row, noise) = state, given
-            _, parents, log_weights = settings.resample(cloud, noise)
-            cloud = settings.move(params, parents, log_weights, row, noise.moving)
-
+        def slope(step: engine.Step) -> PyTree:
             def log_prob(free: PyTree, pair: tuple[PyTree, PyTree]) -> jax.Array:
-                proposal = self.family(at(free), params, pair[0], row.inputs, row.observation)
-                return tree.log_prob(proposal, pair[1])
+                given = pair[0], step.row.inputs, step.row.observation
+                return tree.log_prob(self.family(at(free), params, *given), pair[1])
 
-            def slope() -> PyTree:
-                baseline = jnp.exp(log_weights) if self.settings.proposal is None else 0
-                return inclusive_kl(
-                    log_prob, free, (parents, cloud.particles), cloud.weights, baseline
-                )
+            def of_seen_row() -> PyTree:
+                is_own = self.settings.proposal is None
+                baseline = jnp.exp(step.selection.log_weights) if is_own else 0
+                pairs = step.parents, step.new.particles
+                return inclusive_kl(log_prob, free, pairs, step.new.weights, baseline)
 
-            total = jax.tree.map(jnp.add, total, lax.cond(row.is_empty, lambda: zeros, slope))
-            return (cloud, total), (cloud.weights.ess, cloud.weights.status)
+            return lax.cond(step.row.is_empty, lambda: zeros, of_seen_row)
 
-        initial_key, noise = draw_noise(key, 0, leading_size(rows, "observations"))
-        cloud = settings.start(initial_key, params, first_row(rows.inputs))
-        (_, total), (ess, codes) = lax.scan(step, (cloud, zeros), (rows, noise))
-        direction = jax.tree.map(lambda x: x / len(ess), total)
-        status = first_failed(codes, cloud.weights.status)[0]
-        return Gradient(direction, ess.mean() / settings.num_particles, status)
+        length, model = leading_size(rows, "observations"), settings.at(params)
+        initial_key, noise = engine.draw_noise(key, 0, length)
+        cloud = model.start(initial_key, first_row(rows.inputs))
+        collectors = {"slope": Sum(slope, zeros), "ess": ESS}
+        result = engine.run(model, settings.resampling, cloud, rows, noise, collectors)
+        direction = jax.tree.map(lambda x: x / length, result.carries["slope"])
+        return Gradient(direction, result.rows["ess"].mean() / model.num_particles, result.status)
 
     def finish(self, key: Key, end: FitState, trace: Trace, notes: None) -> Tuned:
         tuned = super().finish(key, end, trace, notes)

@@ -7,30 +7,81 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._device.logsumexp import peak_and_sums
 from jaxsamp.core.arrays import as_floats
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.trees import PyTree, select
 
+_MARKED = Status.PARTLY_MISSING, Status.INVALID_DRAW, Status.INVALID_DENSITY
+
 
 class Weights(NamedTuple):
-    """Normalised weights. After a failure, all of them are zero."""
+    """Log weights and what normalises them. After a failure, all the weights are zero."""
 
-    relative: jax.Array
-    """The weights over the largest of them."""
-    total: jax.Array
-    """The sum of `relative`."""
-    log_total: jax.Array
-    """The log of the sum of the weights as they were given."""
-    ess: jax.Array
-    status: jax.Array
+    log_weights: jax.Array
+    """As they were given, but for the marks of failure."""
+    peak: jax.Array
+    """The largest of them."""
+    sum: jax.Array
+    """The sum of the weights over the largest."""
+    sum_of_squares: jax.Array
+
+    @property
+    def status(self) -> jax.Array:
+        return failure_of(self.peak)
+
+    @property
+    def is_invalid(self) -> jax.Array:
+        """Whether they failed for another reason than that all are zero."""
+        return is_mark(self.peak)
+
+    @property
+    def _is_sound(self) -> jax.Array:
+        return (self.peak > -jnp.inf) & ~self.is_invalid
+
+    @property
+    def relative(self) -> jax.Array:
+        """The weights over the largest of them."""
+        return jnp.exp(jnp.where(self._is_sound, self.log_weights - self.peak, -jnp.inf))
+
+    @property
+    def total(self) -> jax.Array:
+        """The sum of `relative`, or 1 after a failure."""
+        return jnp.where(self._is_sound, self.sum, 1)
 
     @property
     def normalized(self) -> jax.Array:
         return self.relative / self.total
 
     @property
+    def log_normalized(self) -> jax.Array:
+        shifted = self.log_weights - self.peak - jnp.log(self.total)
+        return jnp.where(self._is_sound, shifted, -jnp.inf)
+
+    @property
+    def log_total_or_mark(self) -> jax.Array:
+        """`log_total`, from which `failure_of` can tell the status."""
+        return self.peak + jnp.log(self.total)
+
+    @property
+    def log_total(self) -> jax.Array:
+        """The log of the sum of the weights as they were given."""
+        return jnp.where(self._is_sound, self.log_total_or_mark, -jnp.inf)
+
+    @property
     def log_mean(self) -> jax.Array:
-        return self.log_total - math.log(self.relative.shape[0])
+        return self.log_total - math.log(self.log_weights.shape[0])
+
+    @property
+    def ess(self) -> jax.Array:
+        return self.total**2 / jnp.where(self._is_sound, self.sum_of_squares, 1)
+
+
+def equal_weights(scores: jax.Array, is_invalid: jax.Array) -> Weights:
+    """The weights of a first draw. `scores` are zeros, whose derivatives are left unnormalised."""
+    size = jnp.asarray(len(scores), scores.dtype)
+    peak = flag_invalid(jnp.zeros_like(size), {Status.INVALID_DRAW: is_invalid})
+    return Weights(scores, peak, size, size)
 
 
 def flag_invalid(log_weights: jax.Array, invalid: dict[Status, jax.Array]) -> jax.Array:
@@ -42,14 +93,19 @@ def flag_invalid(log_weights: jax.Array, invalid: dict[Status, jax.Array]) -> ja
 
 def failure_mark(status: jax.Array) -> jax.Array:
     """The log weight that makes a sample fail, with this `status` if weights can have it."""
-    marks = {Status.INVALID_DRAW: status == Status.INVALID_DRAW.value}
+    marks = {cause: status == cause.value for cause in _MARKED[:-1]}
     return flag_invalid(jnp.where(status == Status.ZERO_WEIGHTS.value, -jnp.inf, jnp.nan), marks)
 
 
 def _marks(like: jax.Array) -> dict[Status, float]:
     # Failures rank above every real log weight, so the maximum reports them with no further pass.
     top = float(jnp.finfo(like.dtype).max)
-    return {Status.INVALID_DRAW: top / 2, Status.INVALID_DENSITY: top / 4}
+    return {cause: top / 2**rank for rank, cause in enumerate(_MARKED, 1)}
+
+
+def is_mark(log_weights: jax.Array) -> jax.Array:
+    """Where a log weight is NaN, +inf, or marked with a failure."""
+    return ~(log_weights < min(_marks(log_weights).values()))
 
 
 def _mark_density(log_weights: jax.Array) -> jax.Array:
@@ -70,13 +126,7 @@ def failure_of(peak: jax.Array) -> jax.Array:
 def normalize(log_weights: jax.Array) -> Weights:
     """Normalise a vector of log weights, of which any but not all may be -inf."""
     log_weights = _mark_density(log_weights)
-    peak = lax.stop_gradient(log_weights).max()
-    status = failure_of(peak)
-    ok = status == 0
-    relative = jnp.exp(jnp.where(ok, log_weights - peak, -jnp.inf))
-    total = jnp.where(ok, relative.sum(), 1)
-    ess = total**2 / jnp.where(ok, jnp.square(relative).sum(), 1)
-    return Weights(relative, total, jnp.where(ok, peak + jnp.log(total), -jnp.inf), ess, status)
+    return Weights(log_weights, *peak_and_sums(log_weights))
 
 
 def weighted_mean(weights: Weights, samples: PyTree) -> PyTree:

@@ -75,7 +75,7 @@ def test_systematic_offspring_are_within_one_of_their_mean(weights, seed):
 @given(st.lists(st.integers(0, 3), min_size=70, max_size=70))
 def test_running_sums_and_owners(size, counts):
     counts = np.resize(counts, size)
-    ends = jax.jit(prefix_sum)(np.array(counts, np.float32))
+    ends = jax.jit(prefix_sum)(np.array(counts, np.float32))[0]
     np.testing.assert_array_equal(ends, np.cumsum(counts))
     found = jax.jit(owners, static_argnums=1)(ends, 100)
     np.testing.assert_array_equal(found, np.searchsorted(ends, np.arange(100), "right"))

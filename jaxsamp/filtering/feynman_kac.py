@@ -1,0 +1,127 @@
+"""A state-space model as the engine runs it: the bootstrap filter, or one guided by a proposal."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsamp._jax.gradients import refuse_gradient, void_gradient
+from jaxsamp._jax.random import Key
+from jaxsamp._jax.vmap import fast_vmap
+from jaxsamp.core.arrays import require_like
+from jaxsamp.core.status import Status
+from jaxsamp.core.trees import PyTree, cast_like, is_float, is_invalid
+from jaxsamp.distributions import Custom, tree
+from jaxsamp.filtering.model import StateSpaceModel, as_state
+from jaxsamp.filtering.observations import Row, observation_log_prob
+from jaxsamp.smc.engine import Cloud, FeynmanKac
+from jaxsamp.weights.logspace import equal_weights, flag_invalid
+
+_MOVING_BOUNDS = (
+    "Cannot differentiate the filter: the bounds of {} move with the state or the parameters, so "
+    "its density jumps. Use a smooth density, or fit with iterated_filtering, which needs no "
+    "gradient."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Filtering(FeynmanKac):
+    """Particles move by the proposal, or else by the transition, and are weighed by each `Row`."""
+
+    model: StateSpaceModel
+    params: PyTree
+    proposal: Callable[..., PyTree] | None
+    num_particles: int
+
+    def start(self, key: Key, inputs: PyTree) -> Cloud:
+        """Draw the initial particles. `inputs` is any one row."""
+
+        def weigh(_: None, initial: PyTree, state: PyTree) -> tuple[PyTree, jax.Array, jax.Array]:
+            score = jnp.zeros(()) + tree.score_term(initial, state)
+            state = as_state(self.model, self.params, state, inputs)
+            return state, score, is_invalid(state)
+
+        particles, scores, invalid = tree.sample_each(
+            key, lambda _: self.model.initial(self.params), None, self.num_particles, weigh
+        )
+        return Cloud(particles, equal_weights(scores, invalid.any()))
+
+    def move(self, key: Key, row: Row, parents: PyTree) -> tuple[PyTree, jax.Array]:
+        states, log_ratios = self.propose(key, row, parents)
+        return states, self.weigh(row, states, log_ratios)
+
+    def propose(self, key: Key, row: Row, parents: PyTree) -> tuple[PyTree, jax.Array]:
+        """A state from each parent, and the log of the transition over what it was drawn from."""
+
+        def draw(name: str, make: Callable[[Row, PyTree], PyTree]) -> tuple[PyTree, jax.Array]:
+            def weigh(parent: PyTree, source: PyTree, state: PyTree) -> tuple[PyTree, jax.Array]:
+                require_like(state, parent, f"A draw from the {name}")
+                ratio = jnp.zeros(()) + tree.score_term(source, state)
+                if name == "proposal":
+                    ratio += _log_ratio(self._transition(row, parent), source, state)
+                return cast_like(state, parent), ratio
+
+            return tree.sample_each(key, lambda x: make(row, x), parents, self.num_particles, weigh)
+
+        if self.proposal is None:
+            return draw("transition", self._transition)
+        return lax.cond(
+            row.is_empty,
+            lambda: draw("transition", self._transition),
+            lambda: draw("proposal", self._proposal),
+        )
+
+    def log_ratio(self, row: Row, parent: PyTree, state: PyTree) -> jax.Array:
+        """The ratio that `propose` would give for one state."""
+        if self.proposal is None:
+            return jnp.zeros(())
+        ratio = _log_ratio(self._transition(row, parent), self._proposal(row, parent), state)
+        return jnp.where(row.is_empty, 0, ratio)
+
+    def weigh(self, row: Row, states: PyTree, log_ratios: jax.Array) -> jax.Array:
+        """The log potential of each state."""
+
+        def one(state: PyTree, log_ratio: jax.Array) -> jax.Array:
+            distribution = self.model.observation(self.params, state, row.inputs)
+            fit, lossy = observation_log_prob(distribution, row)
+            fit = _guard_jumps(fit, distribution, "an observation")
+            if any(isinstance(part, Custom) for part in tree.split(distribution)[0]):
+                fit = _void_at_edges(fit, state, self.params)
+            causes = {Status.PARTLY_MISSING: lossy, Status.INVALID_DRAW: is_invalid(state)}
+            return jnp.where(log_ratio == -jnp.inf, -jnp.inf, flag_invalid(log_ratio + fit, causes))
+
+        return fast_vmap(one, self.num_particles, states, log_ratios)
+
+    def _transition(self, row: Row, parent: PyTree) -> PyTree:
+        return self.model.transition(self.params, parent, row.inputs)
+
+    def _proposal(self, row: Row, parent: PyTree) -> PyTree:
+        return self.proposal(self.params, parent, row.inputs, row.observation)  # type: ignore[misc]
+
+
+def _log_ratio(transition: PyTree, proposal: PyTree, state: PyTree) -> jax.Array:
+    """The log weight of a state that was drawn from the proposal in place of the transition."""
+    for name, distribution in (("transition", transition), ("proposal", proposal)):
+        if not tree.has_density(distribution):
+            raise TypeError(f"A guided filter needs the density of the {name}, which has none.")
+    prior = tree.log_prob(transition, state, "A draw from the proposal")
+    noisy = [part for part in tree.split(transition)[0] if tree.is_distribution(part)]
+    prior = _guard_jumps(prior, noisy, "a transition that has a proposal") if noisy else prior
+    prior = _void_at_edges(prior, state, None)
+    return jnp.where(prior == -jnp.inf, prior, prior - tree.log_prob(proposal, state))
+
+
+def _guard_jumps(log_prob: jax.Array, distribution: PyTree, name: str) -> jax.Array:
+    """Refuse a derivative that would miss the movement of a density's declared bounds."""
+    bounds = list(map(tree.bounds, tree.split(distribution)[0]))
+    return refuse_gradient(log_prob, bounds, _MOVING_BOUNDS.format(name))
+
+
+def _void_at_edges(log_prob: jax.Array, state: PyTree, params: PyTree) -> jax.Array:
+    """Make the derivative NaN if a continuous state is ruled out, and so has crossed a bound."""
+    if not any(map(is_float, jax.tree.leaves(state))):
+        return log_prob
+    moving = [x for x in jax.tree.leaves((state, params)) if isinstance(x, jax.core.Tracer)]
+    return void_gradient(log_prob, log_prob == -jnp.inf, moving)

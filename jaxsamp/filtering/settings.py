@@ -1,0 +1,41 @@
+"""The options that every use of a filter shares."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxsamp._jax.user_code import as_optional_function
+from jaxsamp.core.arrays import as_count
+from jaxsamp.core.hints import require_arguments
+from jaxsamp.core.struct import Struct, static
+from jaxsamp.core.trees import PyTree
+from jaxsamp.filtering.feynman_kac import Filtering
+from jaxsamp.filtering.model import StateSpaceModel
+from jaxsamp.smc.selection import Resampling, as_resampling
+
+
+class Filter(Struct):
+    """A model and the settings of its filter."""
+
+    model: StateSpaceModel
+    proposal: Callable[..., PyTree] | None
+    resampling: Resampling
+    num_particles: int = static()
+
+    def at(self, params: PyTree) -> Filtering:
+        """The Feynman-Kac model at these parameters."""
+        return Filtering(self.model, params, self.proposal, self.num_particles)
+
+
+def as_filter(
+    model: StateSpaceModel, num_particles: Any, proposal: Any, resampler: Any, ess_threshold: Any
+) -> Filter:
+    """The checked settings of a filter."""
+    if proposal is not None and (not callable(proposal) or hasattr(proposal, "log_prob")):
+        raise TypeError("proposal must be a function (params, x, u, y) -> distribution.")
+    require_arguments(proposal, "proposal", "params, x, u, y")
+    return Filter(
+        model,
+        as_optional_function(proposal, "proposal"),
+        as_resampling(resampler, ess_threshold),
+        as_count(num_particles, "num_particles"),
+    )

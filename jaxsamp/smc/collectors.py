@@ -1,0 +1,48 @@
+"""Collectors that need nothing but the step in hand."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxsamp.core.trees import PyTree
+from jaxsamp.smc.engine import Cloud, Collector, Step
+from jaxsamp.weights.logspace import weighted_moments
+
+
+@dataclasses.dataclass(frozen=True)
+class EachStep(Collector):
+    """Keeps a function of each step."""
+
+    fn: Callable[[Step], PyTree]
+
+    def update(self, carry: None, step: Step) -> tuple[None, PyTree]:
+        return None, self.fn(step)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sum(Collector):
+    """Carries the sum of a function of each step."""
+
+    fn: Callable[[Step], PyTree]
+    zeros: PyTree
+
+    def start(self, cloud: Cloud) -> PyTree:
+        return self.zeros
+
+    def update(self, carry: PyTree, step: Step) -> tuple[PyTree, None]:
+        return jax.tree.map(jnp.add, carry, self.fn(step)), None
+
+
+class Generation(NamedTuple):
+    """The cloud before a step, and the ancestors in it of the particles after."""
+
+    cloud: Cloud
+    ancestors: jax.Array
+
+
+ESS = EachStep(lambda step: step.new.weights.ess)
+MOMENTS = EachStep(lambda step: weighted_moments(step.new.weights, step.new.particles))
+HISTORY = EachStep(lambda step: Generation(step.old, step.selection.ancestors))
