@@ -2,37 +2,62 @@
 
 from jaxsamp import distributions, plot
 from jaxsamp._jax.batching import map_runs
-from jaxsamp.core.constraints import fixed, interval, positive
-from jaxsamp.core.status import SamplingError, Status, check
+from jaxsamp.core.constraints import Constraint, fixed, interval, positive
+from jaxsamp.core.status import Result, SamplingError, Status, check
 from jaxsamp.direct.bound import find_log_bound
 from jaxsamp.direct.importance import importance_sample
 from jaxsamp.direct.inverse import inverse_transform, quantile_from_cdf
-from jaxsamp.direct.rejection import rejection_sample
+from jaxsamp.direct.rejection import RejectionResult, rejection_sample
 from jaxsamp.direct.tabulated import quantile_from_log_density
+from jaxsamp.distributions import Distribution
 from jaxsamp.filtering.filter import particle_filter
-from jaxsamp.filtering.model import StateSpaceModel, simulate
-from jaxsamp.filtering.smoothing import smooth
-from jaxsamp.learn.augmentation import data_augmentation
-from jaxsamp.learn.em import monte_carlo_em, stochastic_em
+from jaxsamp.filtering.model import Simulation, StateSpaceModel, simulate
+from jaxsamp.filtering.run import FilterResult, FilterState
+from jaxsamp.filtering.smoothing import SmoothResult, smooth
+from jaxsamp.learn.augmentation import AugmentedChains, data_augmentation
+from jaxsamp.learn.em import EMFit, monte_carlo_em, stochastic_em
 from jaxsamp.learn.iterated import iterated_filtering
-from jaxsamp.learn.likelihood import maximize_likelihood
+from jaxsamp.learn.likelihood import LikelihoodFit, maximize_likelihood
+from jaxsamp.learn.loop import Fit, Trace
 from jaxsamp.learn.particle_gibbs import path_update
 from jaxsamp.learn.pmmh import pmmh
 from jaxsamp.learn.tune_filter import tune_filter_proposal
 from jaxsamp.learn.tune_importance import tune_importance_proposal
 from jaxsamp.learn.tune_metropolis import tune_metropolis_proposal
-from jaxsamp.mcmc.chains import run_chains
-from jaxsamp.mcmc.gibbs import gibbs, mcmc_update
+from jaxsamp.learn.tuning import Tuned
+from jaxsamp.mcmc.chains import Chains, ChainsState, run_chains
+from jaxsamp.mcmc.diagnostics import Summary
+from jaxsamp.mcmc.gibbs import Update, gibbs, mcmc_update
 from jaxsamp.mcmc.hastings import metropolis_hastings
+from jaxsamp.mcmc.kernel import Kernel
 from jaxsamp.mcmc.metropolis import metropolis
 from jaxsamp.mcmc.slice import slice_sampler
 from jaxsamp.weights.sample import Estimate, WeightedSample
 
 __all__ = [
+    "AugmentedChains",
+    "Chains",
+    "ChainsState",
+    "Constraint",
+    "Distribution",
+    "EMFit",
     "Estimate",
+    "FilterResult",
+    "FilterState",
+    "Fit",
+    "Kernel",
+    "LikelihoodFit",
+    "RejectionResult",
+    "Result",
     "SamplingError",
+    "Simulation",
+    "SmoothResult",
     "StateSpaceModel",
     "Status",
+    "Summary",
+    "Trace",
+    "Tuned",
+    "Update",
     "WeightedSample",
     "check",
     "data_augmentation",

@@ -9,6 +9,7 @@ from scipy import stats
 import jaxsamp as js
 from jaxsamp.distributions import Binomial, Categorical, Custom, MultivariateNormal, Normal, Uniform
 from tests.exact import approx, assert_likelihood, assert_mean, assert_same, forward, kalman, keys
+from tests.key_reuse import no_noise_used_twice
 from tests.models import GAPPED, U, Y, hidden, hidden_moves, linear, linear_exact, linear_guide
 
 SCHEMES = ["systematic", "stratified", "multinomial", "residual"]
@@ -321,11 +322,13 @@ def test_float64(x64):
     assert_matches(filters(narrow, None, Y), linear_exact(0.8, Y))
 
 
-def test_no_key_is_used_twice():
-    with jax.debug_key_reuse(True):
-        js.check(js.particle_filter(jax.random.key(0), linear, 0.8, Y, num_particles=7))
-        js.check(js.simulate(jax.random.key(0), linear, 0.8, 3))
-        filters(linear, 0.8, Y, 3, 7, resampler="multinomial")
+def test_no_noise_is_used_twice():
+    first, second = keys(2, seed=1)
+    with jax.debug_key_reuse(True), no_noise_used_twice():
+        run = js.particle_filter(first, linear, 0.8, Y, num_particles=7, resampler="stratified")
+        js.simulate(first, linear, 0.8, 3)
+        js.smooth(second, linear, 0.8, Y, num_particles=7, num_paths=5, resampler="multinomial")
+    js.check(run)
 
 
 def test_memory_is_particles_plus_steps(key):

@@ -12,6 +12,7 @@ from scipy import stats
 import jaxsamp as js
 from jaxsamp.distributions import Custom, Gamma, Normal
 from tests.exact import assert_follows, assert_same, keys
+from tests.key_reuse import no_noise_used_twice
 
 POSITIVE = {"a": js.positive}
 
@@ -117,7 +118,7 @@ def test_tuned_chains_reach_the_target_repeat_and_resume(kernel, key):
 def test_float64_and_fresh_keys(kernel, x64):
     checked = kernel is not KERNELS["gibbs with slice and nuts"]  # NUTS trips the checker alone
     start = {"a": np.float64(2), "b": np.ones(2)}
-    with jax.debug_key_reuse(checked):
+    with jax.debug_key_reuse(checked), no_noise_used_twice():
         run = js.run_chains(jax.random.key(0), kernel, start, num_samples=20, num_warmup=20)
     assert js.check(run).samples["b"].dtype == jnp.float64
     assert len(np.unique(run.samples["b"][:, -1, 0])) == 4

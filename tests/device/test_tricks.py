@@ -1,0 +1,155 @@
+"""Each trick against its plain twin, and the accelerator's code against exact answers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxsamp as js
+from jaxsamp._device import compiler, tricks
+from jaxsamp._device.logsumexp import peak_and_sums
+from jaxsamp._device.prefix_sum import MAX_TERM, prefix_sum, to_int
+from jaxsamp.distributions import Binomial, Gamma, Normal, Uniform
+from tests.exact import assert_likelihood, assert_mean, assert_same, keys
+from tests.models import GAPPED, U, Y, linear, linear_exact
+
+RNG = np.random.default_rng(0)
+TERMS = [np.float32(RNG.integers(MAX_TERM // 8, size=n)) for n in (1, 32, 33, 1000, 40_001)]
+LOGS = np.float32([RNG.normal(-1e3, 9, 99), np.r_[np.full(98, -np.inf), 3], np.zeros(99)])
+
+
+def sums(key):
+    return [prefix_sum(terms) for terms in TERMS]
+
+
+def noise(key):
+    shapes = (), (0,), (2,), (7,), (5, 13)
+    return [jax.vmap(lambda k, s=s: Normal().sample(k, s))(keys(3)) for s in shapes]
+
+
+def counts(key):
+    return Binomial(np.arange(70_001) % 500, 0.3).sample(key)
+
+
+def filters(key):
+    def one(key):
+        return js.particle_filter(key, linear, 0.8, Y, inputs=U, num_particles=20).mean
+
+    return jax.vmap(one)(keys(3))
+
+
+def chains(key):
+    kernel = js.metropolis(lambda x: -(x * x).sum(), step_size=1.0)
+    return js.run_chains(key, kernel, np.zeros(3), num_samples=11, num_warmup=0).samples
+
+
+def normalizers(key):
+    return jax.vmap(lambda x: (peak_and_sums(x), jax.grad(lambda x: peak_and_sums(x)[1])(x)))(jnp.asarray(LOGS))
+
+
+USES = {
+    "batch_last": [chains],
+    "bitcast_to_int": [lambda key: to_int(np.float32([-(2**22), -1, 0, 7, 2**22]))],
+    "cache_blocking": [counts],
+    "compact_retries": [counts, lambda key: Gamma(np.linspace(1, 9, 600)).sample(key)],
+    "flat_short_noise": [noise],
+    "fused_noise": [noise, lambda key: Uniform().sample(key, 9)],
+    "inline_threefry": [noise],
+    "materialize": [noise],
+    "matmul_prefix_sum": [sums],
+    "online_logsumexp": [normalizers],
+    "polynomial_sine": [noise],
+    "skip_resampling": [filters],
+    "unroll": [filters, chains],
+    "windowed_prefix_sum": [sums],
+}
+OPTIONS = {"quick_compile", "wide_vectors"}
+
+
+def test_every_trick_is_tested():
+    assert USES.keys() | OPTIONS == tricks.CPU | tricks.ACCELERATOR
+
+
+@pytest.mark.parametrize("name", USES)
+def test_a_trick_equals_its_plain_twin(name, key):
+    def traced(use, names):
+        with tricks.only(names):
+            return jax.jit(use).lower(key)
+
+    for use in USES[name]:
+        ours, plain = traced(use, [name]), traced(use, [])
+        assert ours.as_text() != plain.as_text()
+        with tricks.only([name]):
+            found = ours.compile()(key)
+        with tricks.only([]):
+            expected = plain.compile()(key)
+        is_exact = all(x.dtype == np.int32 for x in jax.tree.leaves(found))
+        assert_same(found, expected, 0 if is_exact else 1e-5)
+
+
+@pytest.mark.parametrize("threshold", [0.5, 1])
+def test_the_accelerators_filter_agrees_with_kalman(threshold):
+    def one(key):
+        def run(a):
+            options = {"inputs": U, "num_particles": 2501, "ess_threshold": threshold}
+            result = js.particle_filter(key, linear, a, GAPPED, **options)
+            return result.log_likelihood, result
+
+        return run(0.8)[1], jax.grad(run, has_aux=True)(0.8)[0]
+
+    with tricks.only(tricks.ACCELERATOR):
+        runs, scores = js.map_runs(one, keys(100))
+    exact = linear_exact(0.8, GAPPED, U)
+    assert_likelihood(js.check(runs).log_likelihood, exact.log_likelihood)
+    assert_mean(runs.mean, exact.filtered[0], bias=0.005)
+    assert_mean(runs.variance, exact.filtered[1], bias=0.005)
+    assert_mean(scores, -0.9132, bias=2e-3)
+
+
+def test_the_accelerators_weights_name_each_failure():
+    logs = np.float32([[-np.inf] * 3, [0, np.nan, 0], [-np.inf, np.inf, -3e38], [0, -np.inf, 0]])
+    with tricks.only(tricks.ACCELERATOR):
+        samples = jax.vmap(js.WeightedSample)(logs, logs)
+        assert samples.status.tolist() == [1, 2, 2, 0]
+        assert samples.ess[3] == 2
+
+
+def test_wide_vectors_are_only_for_versions_that_were_tested(monkeypatch):
+    monkeypatch.setattr(jax, "jit", lambda fn, compiler_options: compiler_options)
+    for version, expected in (((0, 10, 2), False), ((0, 12, 2), True), ((0, 99, 0), False)):
+        monkeypatch.setattr(jax, "__version_info__", version)
+        with tricks.only(["wide_vectors"]):
+            assert bool(compiler.outermost_jit(jnp.sin)) == expected
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_our_compiler_options_change_no_elementary_function(dtype):
+    names = [
+        "arctan",
+        "arcsin",
+        "arcsinh",
+        "sin",
+        "cos",
+        "tan",
+        "sinh",
+        "tanh",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "sqrt",
+        "cbrt",
+    ]
+    functions = [getattr(jnp, name) for name in names] + [
+        jax.lax.erf,
+        jax.lax.erf_inv,
+        jax.lax.lgamma,
+    ]
+    functions += [jax.nn.sigmoid, lambda x: jnp.arctan2(x, 1 - x), lambda x: x**x]
+
+    def everything(x):
+        return [function(x) for function in functions]
+
+    with jax.enable_x64(dtype == "float64"):
+        x = np.linspace(0.01, 0.99, 203, dtype=dtype)
+        assert_same(js.map_runs(everything, x, chunk_size=203), everything(x), 1e-5)
