@@ -42,6 +42,12 @@ class WeightedSample(Result):
 
     samples: PyTree
     log_weights: jax.Array
+    families: jax.Array
+    """A label below the number of samples for each. Those with different labels are independent."""
+    log_offset: jax.Array
+    """A term of every log weight, kept apart so that `log_weights` keep their digits."""
+    offset_variance: jax.Array
+    """The part of the squared `log_normalizer_error` that these samples no longer show."""
 
     _shown = ("ess", "log_normalizer", "mean")
 
@@ -54,13 +60,27 @@ class WeightedSample(Result):
                 f"log_weights must have shape {(size,)} to match samples of shape "
                 f"{shapes(samples)}, and has shape {log_weights.shape}."
             )
-        self._set(samples=samples, log_weights=log_weights)
+        self._set(**vars(self._of(samples, log_weights)))
 
     @classmethod
-    def _of(cls, samples: PyTree, log_weights: jax.Array) -> "WeightedSample":
+    def _of(
+        cls,
+        samples: PyTree,
+        log_weights: jax.Array,
+        families: jax.Array | None = None,
+        log_offset: Any = 0.0,
+        offset_variance: Any = 0.0,
+    ) -> "WeightedSample":
         """From the library's own arrays, among which a list is a pytree and not a column."""
         self = object.__new__(cls)
-        self._set(samples=samples, log_weights=log_weights)
+        size, dtype = len(log_weights), log_weights.dtype
+        self._set(
+            samples=samples,
+            log_weights=log_weights,
+            families=jnp.arange(size, dtype=jnp.int32) if families is None else families,
+            log_offset=jnp.asarray(log_offset, dtype),
+            offset_variance=jnp.asarray(offset_variance, dtype),
+        )
         return self
 
     @property
@@ -71,7 +91,7 @@ class WeightedSample(Result):
     @property
     def log_normalizer(self) -> jax.Array:
         """The log of the mean weight. Its exponential is unbiased for the normalising constant."""
-        return _each(_overview, self)[0]
+        return _each(_overview, self)[0] + self.log_offset
 
     @property
     def ess(self) -> jax.Array:
@@ -180,7 +200,7 @@ def _expectation(
     stand_in = take(sample.samples, jnp.argmax(weights.relative))
     values = promote(jax.vmap(f)(select(live, sample.samples, stand_in)))
     mean = weighted_mean(weights, values)
-    scale = 1 if self_normalize else jnp.exp(weights.log_mean)
+    scale = 1 if self_normalize else jnp.exp(weights.log_mean + sample.log_offset)
 
     def error(value: jax.Array, centre: jax.Array) -> jax.Array:
         value, centre = jnp.moveaxis(value, 0, -1), centre[..., None]
@@ -247,4 +267,7 @@ def _resample(
     inherited = tangent_only(take(sample.log_weights, indices) - weights.log_total)
     ok = weights.status == 0
     log_weights = jnp.where(ok, weights.log_mean + inherited, failure_mark(weights.status))
-    return WeightedSample._of(only_where(ok, take(sample.samples, indices)), log_weights)
+    labels, slots = take(sample.families, indices), jnp.arange(num_samples, dtype=jnp.int32)
+    families = jnp.full_like(sample.families, num_samples).at[labels].min(slots)[labels]
+    samples = only_where(ok, take(sample.samples, indices))
+    return sample._replace(samples=samples, log_weights=log_weights, families=families)
