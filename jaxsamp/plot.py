@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxsamp.core.extras import require
-from jaxsamp.core.status import check, require_one
+from jaxsamp.core.status import check, hard_failure, require_one
 from jaxsamp.core.trees import PyTree, first_row, flatten, scalar_names
 from jaxsamp.weights.sample import WeightedSample
 
@@ -71,7 +71,9 @@ def weighted_sample(
     """
     sample = sample if isinstance(sample, WeightedSample) else WeightedSample(sample)
     require_one(sample)
-    values, ax = _column(check(sample).samples, component), _axes(ax)
+    if hard_failure(sample.status):
+        check(sample)
+    values, ax = _column(sample.samples, component), _axes(ax)
     span = np.asarray(WeightedSample(values, sample.log_weights).quantile([0.001, 0.999]), float)
     style = {"alpha": 0.5, "label": "sample"} | style
     ax.hist(

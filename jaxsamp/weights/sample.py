@@ -16,15 +16,16 @@ from jaxsamp._jax.random import Key, as_key, fork, split_key
 from jaxsamp._jax.user_code import as_function
 from jaxsamp._jax.vmap import fast_vmap
 from jaxsamp.core.arrays import as_count, as_floats, as_rows, as_scalar, leading_size, promote
-from jaxsamp.core.status import Result
+from jaxsamp.core.status import Result, Status, first_failure, hard_failure
 from jaxsamp.core.trees import PyTree, only_where, select, shapes
+from jaxsamp.weights import errors
 from jaxsamp.weights.logspace import failure_mark, normalize, weighted_mean, weighted_moments
 from jaxsamp.weights.pareto import pareto_k
 from jaxsamp.weights.resampling import Resampler, ancestors, as_resampler, resampling_noise
 
 
 class Estimate(NamedTuple):
-    """A Monte Carlo estimate, with its standard error."""
+    """A Monte Carlo estimate, and its standard error: inf if no finite one can be trusted."""
 
     value: PyTree
     standard_error: PyTree
@@ -33,7 +34,8 @@ class Estimate(NamedTuple):
 class WeightedSample(Result):
     """Samples with unnormalised log weights. A batch of them, from `vmap`, works like one.
 
-    Standard errors assume independent samples, which the particles of a filter are not.
+    The samples that you give are taken as independent. Those that `resample` or a filter gives
+    remember their common ancestors, and `ess` and the standard errors allow for them.
 
     Args:
         samples: a pytree of arrays, whose leading axis counts the samples.
@@ -48,8 +50,9 @@ class WeightedSample(Result):
     """A term of every log weight, kept apart so that `log_weights` keep their digits."""
     offset_variance: jax.Array
     """The part of the squared `log_normalizer_error` that these samples no longer show."""
+    _inherited: errors.Inheritance
 
-    _shown = ("ess", "log_normalizer", "mean")
+    _shown = ("ess", "log_normalizer", "log_normalizer_error", "mean")
 
     def __init__(self, samples: PyTree, log_weights: Any = None) -> None:
         samples = jax.tree.map(jnp.asarray, as_rows(samples, "samples"))
@@ -80,6 +83,7 @@ class WeightedSample(Result):
             families=jnp.arange(size, dtype=jnp.int32) if families is None else families,
             log_offset=jnp.asarray(log_offset, dtype),
             offset_variance=jnp.asarray(offset_variance, dtype),
+            _inherited=errors.Inheritance.nothing(log_weights),
         )
         return self
 
@@ -91,17 +95,22 @@ class WeightedSample(Result):
     @property
     def log_normalizer(self) -> jax.Array:
         """The log of the mean weight. Its exponential is unbiased for the normalising constant."""
-        return _each(_overview, self)[0] + self.log_offset
+        return _each(_log_normalizer, self)
+
+    @property
+    def log_normalizer_error(self) -> jax.Array:
+        """The standard error of `log_normalizer`: inf if the weights' tail is too heavy for one."""
+        return _each(_log_normalizer_error, self)
 
     @property
     def ess(self) -> jax.Array:
-        """The effective sample size, one over the sum of the squared weights."""
-        return _each(_overview, self)[1]
+        """The effective sample size, one over the sum of the families' squared weights."""
+        return _each(_overview, self)[0]
 
     @property
     def status(self) -> jax.Array:
-        """Whether the weights are usable."""
-        return _each(_overview, self)[2]
+        """Whether the weights are usable, and whether they rest on more than a handful of draws."""
+        return _each(_overview, self)[1]
 
     @property
     def mean(self) -> PyTree:
@@ -154,10 +163,17 @@ class WeightedSample(Result):
     def pareto_k(self) -> Any:
         """The tail index of the weights, by ArviZ. Above 0.7, estimates cannot be trusted.
 
-        It is NaN for failed weights, and inf where there are too few in the tail to tell.
+        A family counts as one weight. It is NaN for failed weights, and inf where there are too
+        few in the tail to tell.
         """
-        k = np.apply_along_axis(pareto_k, -1, np.asarray(self.log_weights, float))
-        return np.where(self.status == 0, k, np.nan)[()]
+        log_weights, families = np.asarray(self.log_weights, float), np.asarray(self.families)
+        usable = np.asarray(hard_failure(self.status) == 0)
+        k = np.full(usable.shape, np.nan)
+        for run in map(tuple, np.argwhere(usable)):
+            k[run] = pareto_k(log_weights[run], families[run])
+        # Resampling hides a bad tail, and does not mend it.
+        hidden = np.asarray(self._inherited.heavy_tail | self._inherited.degenerate)
+        return np.where(usable & hidden, np.inf, k)[()]
 
 
 @compiled
@@ -180,9 +196,21 @@ def _weights(sample: WeightedSample) -> jax.Array:
     return only_where(weights.status == 0, weights.normalized)
 
 
-def _overview(sample: WeightedSample) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _log_normalizer(sample: WeightedSample) -> jax.Array:
+    return normalize(sample.log_weights).log_mean + sample.log_offset
+
+
+def _log_normalizer_error(sample: WeightedSample) -> jax.Array:
+    sample = lax.stop_gradient(sample)
     weights = normalize(sample.log_weights)
-    return weights.log_mean, only_where(weights.status == 0, weights.ess), weights.status
+    return only_where(weights.status == 0, errors.normalizer_error(sample, weights))
+
+
+def _overview(sample: WeightedSample) -> tuple[jax.Array, jax.Array]:
+    weights = normalize(sample.log_weights)
+    ess = errors.effective_size(sample, weights)
+    status = first_failure({Status.DEGENERATE: errors.is_degenerate(sample, ess)}, weights.status)
+    return only_where(weights.status == 0, ess), status
 
 
 def _moments(sample: WeightedSample) -> tuple[PyTree, PyTree]:
@@ -194,7 +222,6 @@ def _expectation(
     sample: WeightedSample, f: Callable[..., PyTree], self_normalize: bool
 ) -> Estimate:
     weights = normalize(sample.log_weights)
-    size = len(sample.log_weights)
     live = weights.relative > 0
     # A sample with no weight may lie where `f` is undefined, so a live one stands in for it.
     stand_in = take(sample.samples, jnp.argmax(weights.relative))
@@ -203,14 +230,11 @@ def _expectation(
     scale = 1 if self_normalize else jnp.exp(weights.log_mean + sample.log_offset)
 
     def error(value: jax.Array, centre: jax.Array) -> jax.Array:
-        value, centre = jnp.moveaxis(value, 0, -1), centre[..., None]
-        if self_normalize:
-            terms, count = weights.normalized * (value - centre), weights.ess
-        else:
-            terms, count = weights.normalized * value - centre / size, jnp.asarray(size)
-        # The correction is Bessel's, so that one effective sample never looks exact.
-        spread = jnp.square(terms).sum(-1) * count / (count - 1)
-        return lax.stop_gradient(scale * jnp.where(count > 1, jnp.sqrt(spread), jnp.inf))
+        *fixed, value, centre = lax.stop_gradient((sample, weights, value, centre))
+        of_column = functools.partial(errors.expectation_error, *fixed, self_normalize)
+        found = jax.vmap(of_column, (1, 0))(value.reshape(len(value), -1), centre.ravel())
+        scaled = jnp.where(found == jnp.inf, found, lax.stop_gradient(scale) * found)
+        return scaled.reshape(centre.shape)
 
     estimate = Estimate(jax.tree.map(lambda x: x * scale, mean), jax.tree.map(error, values, mean))
     return only_where(weights.status == 0, estimate)
@@ -267,7 +291,6 @@ def _resample(
     inherited = tangent_only(take(sample.log_weights, indices) - weights.log_total)
     ok = weights.status == 0
     log_weights = jnp.where(ok, weights.log_mean + inherited, failure_mark(weights.status))
-    labels, slots = take(sample.families, indices), jnp.arange(num_samples, dtype=jnp.int32)
-    families = jnp.full_like(sample.families, num_samples).at[labels].min(slots)[labels]
     samples = only_where(ok, take(sample.samples, indices))
-    return sample._replace(samples=samples, log_weights=log_weights, families=families)
+    descent = errors.descent(*lax.stop_gradient((sample, weights)), indices)
+    return sample._replace(samples=samples, log_weights=log_weights, **descent)
