@@ -1,19 +1,39 @@
 """Turning what users hold into arrays, and saying what is wrong when that cannot be done."""
 
+import functools
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsamp.core.resolution import require_resolved
 from jaxsamp.core.trees import PyTree, shapes
 
 _ADD_AXIS = "Add a missing axis with x[None]."
 
+Check = Callable[[np.ndarray, str], None]
 
-def as_array(value: Any, name: str = "the value") -> Any:
-    """One array of JAX's precision. None, pandas' NA and masked entries become NaN."""
+
+def as_array(value: Any, name: str = "the value", check: Check | None = None) -> Any:
+    """One array of JAX's precision. If that is 32 bits, `check` first sees the digits given."""
+    array = as_exact_array(value, name)
+    if isinstance(array, jax.Array):
+        return array
+    if check and jax.dtypes.canonicalize_dtype(float) == np.float32:
+        check(array, name)
+    converted = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    if array.dtype.kind in "iu" and converted is not array and np.any(converted != array):
+        raise ValueError(
+            f"{name} holds integers beyond 32 bits: centre them, or use floats or jax_enable_x64."
+        )
+    return converted
+
+
+def as_exact_array(value: Any, name: str) -> Any:
+    """One array, with all of its digits. None, pandas' NA and masked entries become NaN."""
     if isinstance(value, jax.Array):
         return value
     if isinstance(value, list | tuple) and any(
@@ -34,13 +54,10 @@ def as_array(value: Any, name: str = "the value") -> Any:
         raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold numbers, not {array.dtype}. Keep only numeric columns.")
-    converted = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
-    if array.dtype.kind in "iu" and converted is not array and np.any(converted != array):
-        raise ValueError(f"{name} holds integers beyond 32 bits: use floats, or jax_enable_x64.")
-    return converted
+    return array
 
 
-def as_arrays(tree: PyTree, name: str = "the value") -> PyTree:
+def as_arrays(tree: PyTree, name: str = "the value", check: Check | None = None) -> PyTree:
     """A pytree of arrays. A list of plain numbers is one array; names and functions are kept."""
 
     def is_numbers(node: Any) -> bool:
@@ -49,13 +66,24 @@ def as_arrays(tree: PyTree, name: str = "the value") -> PyTree:
         return isinstance(node, numbers.Number | np.generic)
 
     def convert(leaf: Any) -> Any:
-        return as_array(leaf, name) if is_numbers(leaf) or hasattr(leaf, "__array__") else leaf
+        is_array = is_numbers(leaf) or hasattr(leaf, "__array__")
+        return as_array(leaf, name, check) if is_array else leaf
 
     return jax.tree.map(convert, tree, is_leaf=is_numbers)
 
 
-def as_rows(tree: PyTree, name: str, fix: str = _ADD_AXIS) -> PyTree:
-    """A pytree of arrays that share a leading axis. A list, or a tuple of numbers, holds rows."""
+def as_data(tree: PyTree, name: str, discrete: bool = False) -> PyTree:
+    """`as_arrays`, for values whose variation must survive. `discrete` ones keep their integers."""
+
+    def check(array: np.ndarray, name: str) -> None:
+        if not discrete or array.dtype.kind == "f":
+            require_resolved(array, name)
+
+    return as_arrays(tree, name, check)
+
+
+def as_rows(tree: PyTree, name: str, fix: str = _ADD_AXIS, in_time: bool = False) -> PyTree:
+    """A pytree of data that share a leading axis. A list, or a tuple of numbers, holds rows."""
 
     def is_rows(node: Any) -> bool:
         if isinstance(node, tuple) and not hasattr(node, "_fields"):
@@ -67,7 +95,7 @@ def as_rows(tree: PyTree, name: str, fix: str = _ADD_AXIS) -> PyTree:
             return {part: convert([row[part] for row in leaf]) for part in leaf[0]}
         if isinstance(leaf, list) and leaf and all(isinstance(row, jax.Array) for row in leaf):
             return jnp.stack(leaf)
-        return as_array(leaf, name)
+        return as_array(leaf, name, functools.partial(require_resolved, in_time=in_time))
 
     rows = jax.tree.map(convert, tree, is_leaf=is_rows)
     leading_size(rows, name, fix)

@@ -14,9 +14,12 @@ from jaxsamp.core.arrays import as_arrays, as_count, as_rows, leading_size, requ
 from jaxsamp.core.hints import require_arguments
 from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.struct import Struct
+from jaxsamp.core.tables import has_missing_flags, require_one_timeline
 from jaxsamp.core.trees import PyTree, cast_like, first_row, is_invalid
 from jaxsamp.distributions import tree
 from jaxsamp.filtering.observations import Row, observation_log_prob, prepare
+
+_FIX_ROWS = "Add a missing axis with x[None]. The order is (key, model, params, observations)."
 
 
 class StateSpaceModel(Struct):
@@ -86,25 +89,18 @@ def as_problem(
         raise TypeError(f"model must be a StateSpaceModel, and got {type(model).__name__}.")
     if callable(observations):
         raise TypeError("observations is a function. Are two of the arguments swapped?")
-    try:
-        observations = as_rows(observations, "observations")
-    except ValueError as error:
-        raise ValueError(f"{error} The order is (key, model, params, observations).") from None
+    require_one_timeline(observations=observations, inputs=inputs)
+    observations = as_rows(observations, "observations", _FIX_ROWS, in_time=True)
     length = as_count(leading_size(observations, "observations"), "The number of observations")
     if inputs is not None:
-        if any(map(_has_missing_flags, jax.tree.leaves(inputs))):
+        if any(map(has_missing_flags, jax.tree.leaves(inputs))):
             raise ValueError(
                 "A boolean column of inputs has NA, which would count as True: fill it."
             )
-        inputs = as_rows(inputs, "inputs")
+        inputs = as_rows(inputs, "inputs", in_time=True)
         if (given := leading_size(inputs, "inputs")) != length:
             raise ValueError(f"inputs has {given} rows, and needs one for each of {length} steps.")
     return as_arrays(params, "params"), observations, inputs
-
-
-def _has_missing_flags(table: Any) -> bool:
-    columns = [table[name] for name in table.columns] if hasattr(table, "columns") else [table]
-    return any(str(getattr(x, "dtype", "")) == "boolean" and x.isna().any() for x in columns)
 
 
 def as_state(model: StateSpaceModel, params: PyTree, state: PyTree, inputs: PyTree) -> PyTree:

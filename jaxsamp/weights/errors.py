@@ -17,7 +17,12 @@ from jaxsamp.weights.tails import effective_count, has_heavy_tail
 if TYPE_CHECKING:
     from jaxsamp.weights.sample import WeightedSample
 
-HANDFUL = 10
+# A sample needs this many effective draws and families, or else a tenth of its size.
+_FEWEST_DRAWS, _FEWEST_FAMILIES = 10, 3
+# The weights' tail is as long as in Pareto smoothing. Their product with a function takes longer to
+# settle into its tail, and would look heavy at that length.
+_WEIGHTS_REACH, _TERMS_REACH = 3, 1.5
+
 MILD_WEIGHT = 4
 """Weights within this multiple of their mean have no tail that matters."""
 
@@ -41,24 +46,26 @@ def effective_size(sample: "WeightedSample", weights: Weights) -> jax.Array:
     return weights.total**2 / jnp.where(weights.status == 0, squares, 1)
 
 
-def is_degenerate(sample: "WeightedSample", ess: jax.Array) -> jax.Array:
+def is_degenerate(sample: "WeightedSample", weights: Weights, ess: jax.Array) -> jax.Array:
     """Whether the sample rests, or once rested, on a handful of draws out of many."""
-    return sample._inherited.degenerate | (ess < min(HANDFUL, len(sample.families) / HANDFUL))
+    tenth = len(sample.families) / 10
+    is_few = (weights.ess < min(_FEWEST_DRAWS, tenth)) | (ess < min(_FEWEST_FAMILIES, tenth))
+    return is_few | sample._inherited.degenerate
 
 
 def normalizer_error(sample: "WeightedSample", weights: Weights) -> jax.Array:
     """The relative error of the mean weight, which is the error of its log."""
     variance = sample.offset_variance + jnp.square(_normalizer_terms(sample, weights)).sum()
-    unknown = _has_heavy_weights(sample, weights) | is_degenerate(sample, weights.ess)
+    unknown = _has_heavy_weights(sample, weights) | is_degenerate(sample, weights, weights.ess)
     return jnp.where(unknown | (len(sample.families) == 1), jnp.inf, jnp.sqrt(variance))
 
 
 def expectation_error(
-    sample: "WeightedSample", weights: Weights, self_normalize: bool, values: jax.Array, mean: Any
+    sample: "WeightedSample", weights: Weights, values: jax.Array, mean: Any, self_normalize: bool
 ) -> jax.Array:
     """The error of the weighted `mean` of a vector. A plain one is in units of the normaliser."""
     ess = effective_size(sample, weights)
-    bad_weights = _has_heavy_weights(sample, weights) | is_degenerate(sample, ess)
+    bad_weights = _has_heavy_weights(sample, weights) | is_degenerate(sample, weights, ess)
     is_event = ((values == 0) | (values == 1)).all()
     is_one_sided = is_event & (values == values[0]).all()
     if self_normalize:
@@ -75,6 +82,8 @@ def expectation_error(
     terms /= unit
     # The correction is Bessel's, so that one effective sample never looks exact.
     variance = jnp.square(terms).sum() * count / (count - 1)
+    if self_normalize:
+        variance *= jnp.square(_student(ess) / _student(weights.ess))
     # An event gets two more of its rarer outcome (Agresti and Coull, 1998). If that was never seen,
     # two errors reach the end of Wilson's interval.
     hits = effective_count(jnp.abs(terms)) / 4
@@ -83,7 +92,7 @@ def expectation_error(
 
     # An event's terms are no larger than the weights. A plain estimate may be good where those are
     # bad, as when the proposal aims at a rare event.
-    heavy = has_heavy_tail(terms)
+    heavy = has_heavy_tail(terms, _TERMS_REACH)
     unknown = jnp.where(is_event, bad_weights & (heavy | is_one_sided), heavy)
     if self_normalize:
         unknown |= bad_weights
@@ -102,10 +111,16 @@ def descent(sample: "WeightedSample", weights: Weights, indices: jax.Array) -> d
     inherited = Inheritance(
         jnp.where(families == slots, take(terms, labels), 0),
         _has_heavy_weights(sample, weights),
-        is_degenerate(sample, effective_size(sample, weights)),
+        is_degenerate(sample, weights, effective_size(sample, weights)),
     )
     offset_variance = sample.offset_variance + extinct
     return {"families": families, "offset_variance": offset_variance, "_inherited": inherited}
+
+
+def _student(count: jax.Array) -> jax.Array:
+    """How much wider than the normal's two errors Student's interval is, for so many units."""
+    freedom = jnp.maximum(count - 1, 1)
+    return 1 + 1.25 / freedom + 2.5 / freedom**2
 
 
 def _by_family(sample: "WeightedSample", terms: jax.Array) -> jax.Array:
@@ -121,4 +136,5 @@ def _normalizer_terms(sample: "WeightedSample", weights: Weights) -> jax.Array:
 def _has_heavy_weights(sample: "WeightedSample", weights: Weights) -> jax.Array:
     average = weights.total / len(sample.families)
     excess = jnp.where(weights.relative > 0, weights.relative - average, 0)
-    return sample._inherited.heavy_tail | ((MILD_WEIGHT * average < 1) & has_heavy_tail(excess))
+    is_heavy = (MILD_WEIGHT * average < 1) & has_heavy_tail(excess, _WEIGHTS_REACH)
+    return is_heavy | sample._inherited.heavy_tail

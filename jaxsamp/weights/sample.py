@@ -15,7 +15,15 @@ from jaxsamp._jax.indexing import take
 from jaxsamp._jax.random import Key, as_key, fork, split_key
 from jaxsamp._jax.user_code import as_function
 from jaxsamp._jax.vmap import fast_vmap
-from jaxsamp.core.arrays import as_count, as_floats, as_rows, as_scalar, leading_size, promote
+from jaxsamp.core.arrays import (
+    as_count,
+    as_exact_array,
+    as_floats,
+    as_rows,
+    as_scalar,
+    leading_size,
+    promote,
+)
 from jaxsamp.core.status import Result, Status, first_failure, hard_failure
 from jaxsamp.core.trees import PyTree, only_where, select, shapes
 from jaxsamp.weights import errors
@@ -57,13 +65,13 @@ class WeightedSample(Result):
     def __init__(self, samples: PyTree, log_weights: Any = None) -> None:
         samples = jax.tree.map(jnp.asarray, as_rows(samples, "samples"))
         size = as_count(leading_size(samples, "samples"), "The number of samples")
-        (log_weights,) = as_floats(np.zeros(size) if log_weights is None else log_weights)
+        log_weights, offset = _split(np.zeros(size) if log_weights is None else log_weights)
         if log_weights.shape != (size,):
             raise ValueError(
                 f"log_weights must have shape {(size,)} to match samples of shape "
                 f"{shapes(samples)}, and has shape {log_weights.shape}."
             )
-        self._set(**vars(self._of(samples, log_weights)))
+        self._set(**vars(self._of(samples, log_weights, log_offset=offset)))
 
     @classmethod
     def _of(
@@ -176,6 +184,16 @@ class WeightedSample(Result):
         return np.where(usable & hidden, np.inf, k)[()]
 
 
+def _split(log_weights: Any) -> tuple[jax.Array, float]:
+    """Log weights of JAX's precision, less an offset if rounding them would change the weights."""
+    given, offset = as_exact_array(log_weights, "log_weights"), 0.0
+    (rounded,) = as_floats(given)
+    if isinstance(given, np.ndarray) and not np.can_cast(given.dtype, rounded.dtype):
+        peak = float(given.astype(float).max(initial=-np.inf))
+        offset = peak if 1e-3 < abs(peak) * jnp.finfo(rounded.dtype).eps < np.inf else 0.0
+    return as_floats(given - offset)[0] if offset else rounded, offset
+
+
 @compiled
 def _each_run(batched: PyTree, args: PyTree, *, fn: Any, rank: int, options: Any) -> PyTree:
     def one(run: PyTree) -> PyTree:
@@ -209,7 +227,8 @@ def _log_normalizer_error(sample: WeightedSample) -> jax.Array:
 def _overview(sample: WeightedSample) -> tuple[jax.Array, jax.Array]:
     weights = normalize(sample.log_weights)
     ess = errors.effective_size(sample, weights)
-    status = first_failure({Status.DEGENERATE: errors.is_degenerate(sample, ess)}, weights.status)
+    causes = {Status.DEGENERATE: errors.is_degenerate(sample, weights, ess)}
+    status = first_failure(causes, weights.status)
     return only_where(weights.status == 0, ess), status
 
 
@@ -230,9 +249,9 @@ def _expectation(
     scale = 1 if self_normalize else jnp.exp(weights.log_mean + sample.log_offset)
 
     def error(value: jax.Array, centre: jax.Array) -> jax.Array:
-        *fixed, value, centre = lax.stop_gradient((sample, weights, value, centre))
-        of_column = functools.partial(errors.expectation_error, *fixed, self_normalize)
-        found = jax.vmap(of_column, (1, 0))(value.reshape(len(value), -1), centre.ravel())
+        of_column = functools.partial(errors.expectation_error, self_normalize=self_normalize)
+        given = sample, weights, value.reshape(len(value), -1), centre.ravel()
+        found = jax.vmap(of_column, (None, None, 1, 0))(*lax.stop_gradient(given))
         scaled = jnp.where(found == jnp.inf, found, lax.stop_gradient(scale) * found)
         return scaled.reshape(centre.shape)
 
@@ -292,5 +311,5 @@ def _resample(
     ok = weights.status == 0
     log_weights = jnp.where(ok, weights.log_mean + inherited, failure_mark(weights.status))
     samples = only_where(ok, take(sample.samples, indices))
-    descent = errors.descent(*lax.stop_gradient((sample, weights)), indices)
+    descent = errors.descent(lax.stop_gradient(sample), lax.stop_gradient(weights), indices)
     return sample._replace(samples=samples, log_weights=log_weights, **descent)

@@ -11,22 +11,23 @@ _FEWEST = 100
 _SHORTEST_TAIL, _LONGEST_TAIL = 10, 1000
 
 
-def has_heavy_tail(terms: jax.Array) -> jax.Array:
+def has_heavy_tail(terms: jax.Array, reach: float) -> jax.Array:
     """Whether the tail index of the terms that are not zero is clearly above 1/2.
 
-    The tail is as long as in Pareto smoothing. A mixture of two scales, such as a few hits among
-    many misses, looks heavy there, so the terms that carry the sum have to look heavy too.
+    The tail holds `reach` times the root of their number. A mixture of two scales, such as a few
+    hits among many misses, looks heavy there, so those that carry the sum must not look light.
     """
     if len(terms) < _FEWEST:
         return jnp.zeros((), bool)
     sizes = jnp.abs(terms)
     count = jnp.count_nonzero(sizes)
-    longest = min(math.ceil(3 * math.sqrt(len(terms))), len(terms) // 5, _LONGEST_TAIL)
-    length = jnp.clip(jnp.minimum(3 * jnp.sqrt(count), count / 5), _SHORTEST_TAIL, longest)
+    longest = min(math.ceil(reach * math.sqrt(len(terms))), len(terms) // 5, _LONGEST_TAIL)
+    length = jnp.clip(jnp.minimum(reach * jnp.sqrt(count), count / 5), _SHORTEST_TAIL, longest)
     top = _largest(sizes, longest + 1)
     carrying = jnp.clip(effective_count(sizes / top[0]) / 5, _SHORTEST_TAIL, length)
     is_heavy = _tail_index(top, length) > 0.5 + 1.5 / jnp.sqrt(length)
-    return (count >= _FEWEST) & is_heavy & (_tail_index(top, carrying) > 0.4)
+    is_light = _tail_index(top, carrying) < 0.5 - 1 / jnp.sqrt(carrying)
+    return (count >= _FEWEST) & is_heavy & ~is_light
 
 
 def effective_count(sizes: jax.Array) -> jax.Array:
