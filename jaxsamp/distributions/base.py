@@ -11,7 +11,7 @@ from jaxsamp._jax import random
 from jaxsamp._jax.compiled import compiled
 from jaxsamp._jax.random import Key, Shape, as_key, split_key
 from jaxsamp._jax.user_code import as_optional_function
-from jaxsamp.core.arrays import as_arrays, as_floats, as_shape
+from jaxsamp.core.arrays import as_arrays, as_data, as_floats, as_shape
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.core.trees import PyTree, is_float
 
@@ -62,7 +62,7 @@ class Builtin(Struct):
 
     def log_prob(self, x: Any) -> jax.Array:
         """The log density or log mass of each component of `x`."""
-        return _log_prob(self, as_arrays(x, "x"))
+        return _log_prob(self, as_data(x, "x", discrete=not self.has_rsample))
 
     def _sample(self, key: Key, shape: Shape) -> jax.Array:
         raise NotImplementedError
