@@ -3,9 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as numpyro
 import pytest
+from scipy import stats
 
 import jaxsamp as js
-from jaxsamp.distributions import Categorical, Normal
+from jaxsamp.distributions import Categorical, Normal, Poisson
 from tests.exact import approx, assert_mean, keys
 
 THREE = Categorical([0.1, 0.2, 0.7]).log_prob
@@ -54,6 +55,86 @@ def test_intervals_cover(self_normalize):
     value, error = batch.expectation(lambda z: jnp.array([z**2, z**4]), self_normalize)
     assert_mean(value, [1, 3], bias=3e-3)
     assert_mean(np.abs(value - np.array([1, 3])) < 1.96 * error, 0.95)
+
+
+def covers(estimate, exact):
+    value, error = estimate
+    return np.abs(value - exact) < 2 * error
+
+
+@pytest.mark.parametrize(
+    ("schemes", "size"), [(("systematic", "residual"), 3000), (("multinomial", "stratified"), 500)]
+)
+def test_intervals_cover_after_resampling(schemes, size):
+    def run(key):
+        draw, first, second = jax.random.split(key, 3)
+        prior = js.importance_sample(draw, Normal(2, 0.5).log_prob, Normal(0, 4), 2000)
+        copies = prior.resample(first, size, schemes[0])
+        later = copies.reweight(Normal(3, 0.5).log_prob).resample(second, size, schemes[1])
+        estimates = [
+            copies.expectation(lambda x: x),
+            later.expectation(lambda x: x),
+            later.expectation(lambda x: x, self_normalize=False),
+            (later.log_normalizer, later.log_normalizer_error),
+        ]
+        ratios = copies.ess / prior.ess, copies.log_normalizer_error / prior.log_normalizer_error
+        return jnp.array(estimates).T, ratios, later.status
+
+    estimates, (ess, error), status = js.map_runs(run, keys(600))
+    values, errors = np.moveaxis(estimates, 1, 0)
+    evidence = stats.norm(2, 0.5**0.5).pdf(3)
+    exact = np.array([2, 2.5, 2.5 * evidence, np.log(evidence)])
+    assert_mean(covers((values, errors), exact), 0.954)
+    assert np.median(errors, 0) == approx(values.std(0), rel=4.5 / np.sqrt(2 * 600))
+    assert ess.max() < 1.05
+    assert error == approx(1, rel=1e-4)
+    assert not status.any()
+
+
+def test_the_error_is_infinite_only_where_the_tail_is_heavy():
+    def errors(key, scale):
+        sample = js.importance_sample(key, Normal(0, scale).log_prob, Normal(), 10_000)
+        copies = sample.resample(key, 200)
+        found = [s.expectation(jnp.square).standard_error for s in (sample, copies)]
+        return jnp.array([*found, sample.log_normalizer_error]), sample.status
+
+    # The weights' tail index is 1 - 1 / scale**2.
+    scales = np.repeat([0.2, 1, 1.1, 3], 100)
+    found, status = js.map_runs(errors, keys(400), scales)
+    assert np.isinf(found[scales < 2]).mean() < 0.01
+    assert np.isinf(found[scales > 2]).mean(0).min() > 0.95
+    assert not status[scales < 2].any()
+
+
+def test_the_terms_count_as_well_as_the_weights():
+    def f(x):
+        return jnp.array([1 / jnp.abs(x), x**4, jnp.maximum(x - 2.3, 0), jnp.floor(jnp.abs(x)), 7])
+
+    error = samples(Normal().log_prob, Normal(), 10_000, 100).expectation(f).standard_error
+    assert np.isinf(error).mean(0) == approx(np.array([1, 0, 0, 0, 0]), abs=0.07)
+
+
+def test_counts_far_from_their_proposal_have_no_error():
+    batch = samples(Poisson(15).log_prob, Poisson(3), 5000, 40)
+    assert covers(batch.expectation(lambda x: x), 15).mean() > 0.9
+    assert batch.pareto_k().min() > 0.7
+
+
+@pytest.mark.parametrize("self_normalize", [True, False])
+def test_events_with_few_hits_or_none(self_normalize):
+    chances = np.array([1e-5, 1e-3, 3e-3, 6e-3, 0.03, 1 - 1e-3])
+    levels = stats.norm.isf(chances)
+    batch = samples(Normal().log_prob, Normal(), 1000, 1000)
+    estimate = batch.probability(lambda x: x > levels, self_normalize)
+    assert covers(estimate, chances).mean(0).min() > 0.954 - 4.5 * np.sqrt(0.044 / 1000)
+    assert np.all((estimate.standard_error > 0) & (estimate.standard_error < 0.01))
+
+
+def test_a_proposal_aimed_at_a_rare_event_has_a_small_plain_error():
+    batch = samples(Normal().log_prob, Normal(10), 1000, 1000)
+    estimate, exact = batch.probability(lambda x: x > 10, self_normalize=False), stats.norm.sf(10)
+    assert_mean(covers(estimate, exact), 0.954)
+    assert estimate.standard_error.max() < 0.2 * exact
 
 
 def test_gradients_through_continuous_and_discrete_proposals():

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import jaxsamp as js
 from jaxsamp.distributions import Categorical, Normal
@@ -13,6 +14,14 @@ def test_weights_that_would_underflow():
     assert sample.weights == approx(np.array([0.6652, 0.2447, 0.0900]), abs=1e-4)
     assert (sample.ess, sample.log_normalizer) == approx((1.9587, -1000.6910), abs=2e-4)
     assert "ess: 1.9587" in str(sample)
+    assert "log_normalizer_error: 0.515" in str(sample)
+    assert sample.status == js.Status.OK
+
+
+def test_log_weights_keep_their_digits(key):
+    sample = js.WeightedSample([0, 1, 2], -3e8 + np.log([2, 5, 3]))
+    assert sample.weights == approx(np.array([0.2, 0.5, 0.3]))
+    assert sample.log_normalizer == sample.resample(key).log_normalizer == approx(-3e8)
 
 
 def test_a_weight_of_zero_hides_whatever_its_sample_holds():
@@ -34,6 +43,7 @@ def test_a_weight_of_zero_hides_whatever_its_sample_holds():
 def test_invalid_weights_fail_and_stay_failed(log_weights, status, key):
     sample = js.WeightedSample([1.0, 2.0, 3.0], log_weights)
     estimates = sample.weights, sample.ess, sample.mean, sample.quantile(0.5), sample.pmf(3)
+    estimates += (sample.log_normalizer_error,)
     assert all(np.isnan(x).all() for x in (*estimates, *sample.expectation(abs), sample.pareto_k()))
     for later in (sample, sample.resample(key), sample.reweight(lambda x: -x)):
         with pytest.raises(js.SamplingError, match=status):
@@ -67,6 +77,7 @@ def test_reweighting(key):
     far = prior.reweight(lambda x: Normal(x, 0.3).log_prob(100))
     assert np.isfinite(far.log_normalizer)
     assert far.weights.tolist() == [0, 0, 0, 0, 1]
+    assert near.status == far.status == js.Status.OK
 
 
 def test_the_error_of_a_plain_mean():
@@ -118,3 +129,56 @@ def test_pareto_k():
     assert k(heavy[:5]) == np.inf
     assert k(np.r_[500, np.zeros(999)]) > 0.7
     assert k(np.r_[500, rng.normal(size=999)]) > 0.7
+
+
+def test_pareto_k_on_ties(key):
+    def sample(log_weights):
+        return js.WeightedSample(np.zeros(1000), log_weights)
+
+    rest = np.random.default_rng(1).normal(size=1000)
+    assert sample(np.r_[[40] * 8, rest[8:]]).pareto_k() > 0.7
+    assert sample(np.r_[[40] * 8, rest[8:]]).resample(key).pareto_k() > 0.7
+    assert sample(np.r_[[40] * 100, rest[100:]]).pareto_k() < 0.5
+    assert sample(np.r_[[0.5] * 8, np.zeros(992)]).pareto_k() < 0.5
+    assert sample(0.5 * rest).resample(key).pareto_k() < 0.5
+
+
+def test_copies_add_nothing(key):
+    values = np.random.default_rng(2).normal(size=100)
+    sample = js.WeightedSample(values)
+    copies = sample.resample(key, 1000)
+    assert copies.ess == approx(100, rel=1e-5)
+    assert copies.expectation(abs) == approx(sample.expectation(abs), rel=0.02)
+
+
+def test_families_and_offsets_pass_through_a_scan(key):
+    def step(sample, key):
+        return sample.reweight(lambda x: 0.0).resample(key), None
+
+    families = jnp.tile(jnp.array([70, 3, 41, 99], jnp.int32), 25)
+    start = js.WeightedSample._of(families * 1.0, jnp.zeros(100), families, -50.0, 0.09)
+    end = jax.lax.scan(step, start, jax.random.split(key, 3))[0]
+    assert (end.ess, end.log_normalizer, end.log_normalizer_error) == approx(
+        (4, -50, 0.3), rel=1e-5
+    )
+    assert end.status == js.Status.OK
+    # Two errors are Student's interval for four draws.
+    error = np.std([70, 3, 41, 99], ddof=1) / 2
+    assert 2 * end.expectation(abs).standard_error == approx(3.31 * error, rel=0.03)
+    assert end._replace(offset_variance=jnp.float32(np.inf)).log_normalizer_error == np.inf
+
+
+def test_a_handful_of_draws_is_a_soft_failure(key):
+    def sample(scale):
+        values = jnp.linspace(-5, 5, 1000)
+        return js.WeightedSample(values, Normal(1.0, scale).log_prob(values))
+
+    assert sample(0.05).status == js.Status.OK
+    few = sample(0.01)
+    for later in few, few.resample(key, 20).reweight(jnp.sin):
+        with pytest.raises(js.SamplingError, match="DEGENERATE"):
+            js.check(later)
+        assert later.mean == approx(1, abs=0.01)
+        assert later.expectation(abs).standard_error == later.log_normalizer_error == np.inf
+    assert jax.grad(lambda scale: sample(scale).variance)(0.01) == approx(0.02, rel=0.01)
+    assert js.plot.weighted_sample(few, ax=Figure().subplots()).patches
