@@ -35,14 +35,19 @@ def is_float(leaf: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
 
 
+def is_count(leaf: Any) -> bool:
+    """Whether an array, or the description of one, has an integer type with an invalid value."""
+    dtype = jnp.result_type(leaf)
+    return jnp.issubdtype(dtype, jnp.signedinteger) and dtype.itemsize in _INVALID_COUNTS
+
+
 def where_invalid(leaf: Any) -> Any:
     """Where an array, JAX's or NumPy's, holds NaN or an invalid count."""
-    if not jnp.issubdtype(leaf.dtype, jnp.signedinteger) or leaf.dtype.itemsize < 4:
+    if not is_count(leaf):
         return leaf != leaf
-    # A count stays invalid when another is added to it, or it is taken from another. One that
-    # has overflowed looks the same.
-    limit = -invalid_value(leaf.dtype)
-    return (leaf <= -limit // 2) | (leaf >= limit - limit // 200)
+    # Both ends of the range are kept clear, so that a count cannot creep round unseen.
+    limit = -invalid_value(leaf.dtype) // 200 * 199
+    return (leaf <= -limit) | (leaf >= limit)
 
 
 def is_invalid(draw: PyTree) -> jax.Array:
@@ -84,7 +89,10 @@ def cast_like(tree: PyTree, model: PyTree) -> PyTree:
     """The pytree in the types of `model`. A fraction that has to be a count becomes invalid."""
 
     def cast(leaf: Any, like: Any) -> jax.Array:
-        converted = jnp.asarray(leaf).astype(like.dtype)
+        leaf = jnp.asarray(leaf)
+        converted = leaf.astype(like.dtype)
+        if is_count(leaf) and leaf.dtype != like.dtype:
+            return only_where(leaf != invalid_value(leaf.dtype), converted)
         if is_float(leaf) and not is_float(like):
             return only_where(converted == leaf, converted)
         return converted

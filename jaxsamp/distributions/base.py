@@ -62,7 +62,9 @@ class Builtin(Struct):
 
     def log_prob(self, x: Any) -> jax.Array:
         """The log density or log mass of each component of `x`."""
-        return _log_prob(self, as_arrays(x, "x"))
+        x = as_arrays(x, "x")
+        _refuse_square(self, jnp.shape(x))
+        return _log_prob(self, x)
 
     def _sample(self, key: Key, shape: Shape) -> jax.Array:
         raise NotImplementedError
@@ -84,6 +86,20 @@ class FromNoise(Builtin):
         return self.from_noise(self.noise(key, shape, self.dtype))
 
 
+def _refuse_square(distribution: Builtin, given: Shape) -> None:
+    """Raise if a column of n and a vector of n would be spread into n by n."""
+    if not given:
+        return
+    vector, column = sorted((given, distribution.shape), key=len)
+    if len(vector) == 1 and vector != (1,) and column[-2:] == (*vector, 1):
+        raise ValueError(
+            f"{type(distribution).__name__}.log_prob got values of shape {given} for parameters of "
+            f"shape {distribution.shape}, which would score every value against every parameter. "
+            "To pair them, flatten the column with [..., 0]. To get every pair, give both the "
+            "same number of axes, as in loc[None]."
+        )
+
+
 @compiled
 def _sample(distribution: Builtin, key: Key, *, shape: Shape) -> jax.Array:
     return distribution._sample(key, shape)
@@ -101,11 +117,14 @@ class Custom(Struct):
         sample: `key -> x`, one draw.
         log_prob: `x -> float`, or one term for each component, which lets some be missing.
         has_rsample: whether a draw is a smooth function of the parameters, for a given key.
+        handles_missing: whether `log_prob` takes an observation with its NaNs, even if all of it is
+            NaN. Otherwise it sees a stand-in for each, and their terms are dropped.
     """
 
     sampler: Callable[[Key], PyTree] | None
     density: Callable[[PyTree], Any] | None
     has_rsample: bool = static()
+    handles_missing: bool = static()
 
     def __init__(
         self,
@@ -113,6 +132,7 @@ class Custom(Struct):
         log_prob: Callable[[PyTree], Any] | None = None,
         *,
         has_rsample: bool = False,
+        handles_missing: bool = False,
     ) -> None:
         if sample is None and log_prob is None:
             raise TypeError("Custom needs a sample function, a log_prob function, or both.")
@@ -120,6 +140,7 @@ class Custom(Struct):
             sampler=as_optional_function(sample, "sample"),
             density=as_optional_function(log_prob, "log_prob"),
             has_rsample=has_rsample,
+            handles_missing=handles_missing,
         )
 
     def sample(self, key: Key, sample_shape: Shape = ()) -> PyTree:
@@ -142,6 +163,14 @@ class Custom(Struct):
 def guard(log_prob: jax.Array, x: jax.Array, inside: Any, valid: Any) -> jax.Array:
     """`log_prob` inside the support, -inf outside, and NaN for a NaN or for invalid parameters."""
     return jnp.where(valid & ~jnp.isnan(x), jnp.where(inside, log_prob, -jnp.inf), jnp.nan)
+
+
+def shrinking(size: jax.Array) -> jax.Array:
+    """A factor for numbers of this size that keeps their sums, and reciprocals of those, in range.
+
+    It is 1 except near the largest float, where XLA's division by way of a reciprocal underflows.
+    """
+    return jnp.where(size > jnp.finfo(size.dtype).max / 64, 1 / 16, jnp.ones_like(size))
 
 
 def is_positive(*values: jax.Array) -> Any:

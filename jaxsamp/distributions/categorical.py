@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp._jax.random import Shape
+from jaxsamp._jax.taint import marked
 from jaxsamp.core.arrays import as_floats
-from jaxsamp.core.trees import invalid_value
 from jaxsamp.distributions.base import FromNoise, guard, is_positive
 
 # Up to this many values, unrolled comparisons beat a search.
@@ -35,6 +35,7 @@ class Categorical(FromNoise):
             self._set(probs=jnp.exp(logits), logits=logits)
         else:
             probs = jnp.where(given < 0, jnp.nan, given)
+            probs *= jnp.where(probs.max(-1, keepdims=True) > 2.0**64, 2.0**-64, 1)  # a finite sum
             probs /= probs.sum(-1, keepdims=True)
             logs = jnp.log(jnp.where(probs == 0, 1, probs))
             self._set(probs=probs, logits=jnp.where(probs == 0, -jnp.inf, logs))
@@ -57,7 +58,7 @@ class Categorical(FromNoise):
                 lambda a, v: jnp.searchsorted(a, v, "right"), signature="(k),()->()"
             )
             index = search(table, noise * total).astype(int)
-        return jnp.where(is_positive(total), index, invalid_value(index.dtype))
+        return marked(is_positive(total), index)
 
     def _log_prob(self, x: jax.Array) -> jax.Array:
         index = jnp.clip(x, 0, self.probs.shape[-1] - 1).astype(int)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsamp._jax import random
-from jaxsamp.distributions.base import LOG_ROOT_TWO_PI, FromNoise, guard, is_positive
+from jaxsamp.distributions.base import LOG_ROOT_TWO_PI, FromNoise, guard, is_positive, shrinking
 
 
 class Normal(FromNoise):
@@ -28,7 +28,8 @@ class Normal(FromNoise):
 @jax.custom_jvp
 def _normal_log_prob(gap: jax.Array, scale: jax.Array) -> jax.Array:
     # Nothing stands between `scale` and its log, so that XLA cancels a scale of exp(x).
-    smooth = -0.5 * jnp.square(gap / scale) - jnp.log(scale) - LOG_ROOT_TWO_PI
+    z = jnp.where(jnp.isinf(gap), gap, gap / scale)
+    smooth = -0.5 * jnp.square(z) - jnp.log(scale) - LOG_ROOT_TWO_PI
     return jnp.where(scale == 0, jnp.where(gap == 0, jnp.inf, -jnp.inf * jnp.abs(gap)), smooth)
 
 
@@ -53,13 +54,19 @@ class Uniform(FromNoise):
         """The bounds of a draw."""
         return self.low, self.high
 
+    def _width(self) -> tuple[jax.Array, jax.Array]:
+        """The width times a factor that keeps it finite, and the factor."""
+        unit = shrinking(self.high - self.low)
+        return self.high * unit - self.low * unit, unit
+
     def from_noise(self, noise: jax.Array) -> jax.Array:
-        width = self.high - self.low
-        return jnp.where(is_positive(width), self.low + width * noise, jnp.nan)
+        width, unit = self._width()
+        return jnp.where(is_positive(width), (self.low * unit + width * noise) / unit, jnp.nan)
 
     def _log_prob(self, x: jax.Array) -> jax.Array:
-        width = self.high - self.low
-        return guard(-jnp.log(width), x, (x >= self.low) & (x <= self.high), is_positive(width))
+        width, unit = self._width()
+        inside = (x >= self.low) & (x <= self.high)
+        return guard(jnp.log(unit) - jnp.log(width), x, inside, is_positive(width))
 
 
 class Exponential(FromNoise):
@@ -85,5 +92,7 @@ class Cauchy(FromNoise):
         return jnp.where(is_positive(self.scale), self.loc + self.scale * standard, jnp.nan)
 
     def _log_prob(self, x: jax.Array) -> jax.Array:
-        decay = 2 * jnp.log(jnp.hypot(1, (x - self.loc) / self.scale))
-        return guard(-jnp.log(math.pi * self.scale) - decay, x, True, is_positive(self.scale))
+        unit = shrinking(jnp.maximum(jnp.abs(x - self.loc), self.scale))
+        log_radius = jnp.log(jnp.hypot(x * unit - self.loc * unit, self.scale * unit))
+        value = jnp.log(self.scale) - 2 * (log_radius - jnp.log(unit)) - math.log(math.pi)
+        return guard(value, x, True, is_positive(self.scale))

@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxsamp._device.prefix_sum import to_int
 from jaxsamp.distributions.retry import Stream, elementwise, uniforms, until_accepted
-from jaxsamp.distributions.saddle import count_remainder, log_binomial, log_poisson
+from jaxsamp.distributions.saddle import log_binomial, log_poisson
 
 _SMALL_MEAN = 10
 _UNROLL = 8
@@ -78,7 +78,7 @@ def _poisson_attempt(u: jax.Array, v: jax.Array, rate: jax.Array) -> tuple[jax.A
     b = 0.931 + 2.53 * jnp.sqrt(rate)
     count, gap, slope = _candidate(u, -0.059 + 0.02483 * b, b, rate, 0.43)
     k = count.astype(rate.dtype)
-    log_mass = jnp.where(count == 0, -rate, log_poisson(k, rate, gap, count_remainder))
+    log_mass = jnp.where(count == 0, -rate, log_poisson(k, rate, gap))
     return count, (count >= 0) & (jnp.log(v * (1.1239 + 1.1328 / (b - 3.4)) / slope) <= log_mass)
 
 
@@ -91,7 +91,7 @@ def _binomial_attempt(
     count, gap, slope = _candidate(u, -0.0873 + 0.0248 * b + 0.01 * p, b, mean, 0.5)
 
     def log_mass(k: jax.Array, j: jax.Array, gap: jax.Array) -> jax.Array:
-        return log_binomial((k, j), (mean, n - mean), gap, count_remainder)
+        return log_binomial((k, j), (mean, n - mean), gap)
 
     mode = jnp.floor(mean + p)
     inner = log_mass(count.astype(p.dtype), (total - count).astype(p.dtype), gap)

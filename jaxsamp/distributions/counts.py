@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxsamp._jax.random import Key, Shape, fork
+from jaxsamp._jax.taint import marked
 from jaxsamp.core.arrays import as_array, as_floats
-from jaxsamp.core.trees import invalid_value, is_float
+from jaxsamp.core.trees import is_float
 from jaxsamp.distributions import count_draws
-from jaxsamp.distributions.base import Builtin, guard, is_positive
+from jaxsamp.distributions.base import Builtin, guard, is_positive, shrinking
 from jaxsamp.distributions.gamma import Gamma
 from jaxsamp.distributions.saddle import (
-    count_remainder,
+    binomial_exponent,
     log_binomial,
     log_poisson,
     stirling_remainder,
@@ -29,14 +30,14 @@ class Poisson(Builtin):
     def _sample(self, key: Key, shape: Shape) -> jax.Array:
         valid = (self.rate >= 0) & (self.rate < 0.99 * jnp.iinfo(jnp.result_type(int)).max)
         counts = count_draws.poisson(key, shape, jnp.where(valid, self.rate, 0))
-        return jnp.where(valid, counts, invalid_value(counts.dtype))
+        return marked(valid, counts)
 
     def _log_prob(self, x: jax.Array) -> jax.Array:
         k, is_count = _as_count(x, self.dtype)
         inner = is_count & (k > 0) & is_positive(self.rate)
         k_inner, rate = jnp.where(k > 0, k, 1), jnp.where(inner, self.rate, 1)
         gap = k_inner - rate + _rounding(x, k)
-        value = jnp.where(inner, log_poisson(k_inner, rate, gap, count_remainder), -self.rate)
+        value = jnp.where(inner, log_poisson(k_inner, rate, gap), -self.rate)
         return guard(value, x, inner | (x == 0), _is_mean(self.rate))
 
 
@@ -62,7 +63,7 @@ class Binomial(Builtin):
         valid, rarer = self._valid(), jnp.minimum(self.probs, 1 - self.probs)
         counts = count_draws.binomial(key, shape, self.total_count, jnp.where(valid, rarer, 0))
         counts = jnp.where(self.probs > 0.5, self.total_count - counts, counts)
-        return jnp.where(valid, counts, invalid_value(counts.dtype))
+        return marked(valid, counts)
 
     def _log_prob(self, x: jax.Array) -> jax.Array:
         # Counting the rarer outcome keeps its mean, and the gap from it, accurate.
@@ -75,7 +76,7 @@ class Binomial(Builtin):
         k, j = (jnp.where(inner, c, 1).astype(p.dtype) for c in (rare, self.total_count - rare))
         mean = (k + j) * jnp.where(inner, p, 0.5)
         gap = k - mean + _rounding(jnp.where(inner, rare, 1), k)
-        middle = log_binomial((k, j), (mean, k + j - mean), gap, count_remainder)
+        middle = log_binomial((k, j), (mean, k + j - mean), gap)
         ends = jnp.where(rare == 0, jnp.log1p(-p), jnp.log(jnp.where(p > 0, p, 1)))
         return guard(jnp.where(inner, middle, self.total_count * ends), x, possible, self._valid())
 
@@ -97,11 +98,21 @@ class NegativeBinomial(Builtin):
         k, is_count = _as_count(x, self.dtype)
         r = self.concentration
         inner = is_count & (k > 0) & is_positive(self.mean)
-        k, mean = jnp.where(k > 0, k, 1), jnp.where(inner, self.mean, 1)
-        share = (k + r) / (mean + r)
-        gap = r / (mean + r) * (k - mean)
-        value = log_binomial((k, r), (share * mean, share * r), gap, stirling_remainder)
-        value = jnp.where(inner, value - jnp.log1p(k / r), -r * jnp.log1p(self.mean / r))
+        k, mean = jnp.where(k > 0, k, 1), jnp.where(is_positive(self.mean), self.mean, 1)
+        log_k, log_mean, log_r = jnp.log(k), jnp.log(mean), jnp.log(r)
+        log_trials, log_sum = jnp.logaddexp(log_k, log_r), jnp.logaddexp(log_mean, log_r)
+        unit = shrinking(jnp.maximum(mean, r))
+        total = mean * unit + r * unit
+        p, q = mean * unit / total, r * unit / total
+        gap = jnp.where(q > 1e-30, q * (k - mean), r * ((k - mean) * unit / jnp.maximum(total, 1)))
+        means = k * p + r * p, k * q + r * q
+        log_means = log_trials - log_sum + log_mean, log_trials - log_sum + log_r
+        value = binomial_exponent((k, r), means, log_means, gap, stirling_remainder)
+        value += 0.5 * (log_r - log_k - log_trials)
+        # The mass at zero is q ** r, whose log is found from whichever of p and q has the digits.
+        log_q = jnp.where(p < 0.5, jnp.log1p(-jnp.where(p < 0.5, p, 0)), log_r - log_sum)
+        at_zero = jnp.where(is_positive(self.mean) & (p > 1e-30), r * log_q, -self.mean)
+        value = jnp.where(inner, value, at_zero)
         return guard(value, x, inner | (x == 0), _is_mean(self.mean) & is_positive(r))
 
 

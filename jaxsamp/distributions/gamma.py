@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp._jax.random import Key, Shape, fork, uniform
-from jaxsamp.distributions.base import Builtin, guard, is_positive
+from jaxsamp.distributions.base import LOG_ROOT_TWO_PI, Builtin, guard, is_positive
 from jaxsamp.distributions.retry import Stream, elementwise, until_accepted
-from jaxsamp.distributions.saddle import log_binomial, log_poisson, stirling_remainder
+from jaxsamp.distributions.saddle import binomial_exponent, deviance, stirling_remainder
 
 
 class Gamma(Builtin):
@@ -30,12 +30,10 @@ class Gamma(Builtin):
     def _log_prob(self, x: jax.Array) -> jax.Array:
         a, inner = self.concentration, is_positive(x)
         safe = jnp.where(inner, x, 1).astype(jnp.result_type(x, a))
-        # Far below the mean, the density is a power law that is continued in logs.
-        least = a * 1e-15 / self.rate
-        mean = self.rate * jnp.where(safe < least, least, safe)
-        below = jnp.where(safe < least, a * (jnp.log(safe) - jnp.log(least)), 0)
-        value = log_poisson(a, mean, a - mean, stirling_remainder) + below
-        value = jnp.where(inner, value + jnp.log(a) - jnp.log(safe), _at_edge(a, self.rate))
+        mean, log_x = self.rate * safe, jnp.log(safe)
+        exponent = stirling_remainder(a) + deviance(a, mean, jnp.log(self.rate) + log_x, a - mean)
+        value = 0.5 * jnp.log(a) - exponent - log_x - LOG_ROOT_TWO_PI
+        value = jnp.where(inner, value, _at_edge(a, self.rate))
         return guard(value, x, inner | (x == 0), is_positive(a, self.rate))
 
 
@@ -58,9 +56,11 @@ class Beta(Builtin):
         a, b = self.concentration1, self.concentration0
         inner = (x > 0) & (x < 1)
         p = jnp.where(inner, x, 0.5)
-        means = (a + b) * p, (a + b) * (1 - p)
-        value = log_binomial((a, b), means, a * (1 - p) - b * p, stirling_remainder)
-        value -= jnp.log(1 / a + 1 / b) + jnp.log(p) + jnp.log1p(-p)
+        log_p, log_q, log_sum = jnp.log(p), jnp.log1p(-p), jnp.logaddexp(jnp.log(a), jnp.log(b))
+        means = a * p + b * p, a * (1 - p) + b * (1 - p)
+        log_means, gap = (log_sum + log_p, log_sum + log_q), a * (1 - p) - b * p
+        value = binomial_exponent((a, b), means, log_means, gap, stirling_remainder)
+        value += 0.5 * (jnp.log(a) + jnp.log(b) - log_sum) - log_p - log_q
         value = jnp.where(inner, value, jnp.where(x == 0, _at_edge(a, b), _at_edge(b, a)))
         return guard(value, x, (x >= 0) & (x <= 1), is_positive(a, b))
 

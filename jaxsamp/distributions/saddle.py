@@ -9,8 +9,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.distributions.base import LOG_ROOT_TWO_PI
+from jaxsamp.distributions.base import LOG_ROOT_TWO_PI, shrinking
 
+Pair = tuple[jax.Array, jax.Array]
 Remainder = Callable[[jax.Array], jax.Array]
 
 
@@ -41,32 +42,43 @@ def _stirling_series(x: jax.Array) -> tuple[int, jax.Array]:
     return start, total * inverse
 
 
-def _deviance(x: jax.Array, mean: jax.Array, gap: jax.Array) -> jax.Array:
-    """x log(x / mean) - gap, where gap is x - mean and is known more exactly than that."""
-    ratio = gap / (x + mean)
+def deviance(x: jax.Array, mean: jax.Array, log_mean: jax.Array, gap: jax.Array) -> jax.Array:
+    """x log(x / mean) - gap, where gap is x - mean and is known more exactly than that.
+
+    The mean may have underflowed or overflowed, and so its log is given too.
+    """
+    unit = shrinking(x)
+    is_near = (gap < x / 3) & (gap > -x / 2)
+    small = jnp.where(is_near, gap, 0)
+    ratio = small * unit / (2 * (x * unit) - small * unit)
     series = jnp.zeros_like(ratio)
     for odd in range(23 if ratio.dtype == jnp.float64 else 11, 1, -2):
-        series = (1 / odd + series) * ratio**2
-    # The ratio is capped where it would overflow; what the cap leaves out is added in logs.
-    floor = x * 1e-30
-    far = x * jnp.log(x / jnp.maximum(mean, floor)) - gap
-    far = jnp.where(mean < floor, x * (jnp.log(x) - jnp.log(mean)) - gap, far)
-    return jnp.where(jnp.abs(ratio) < 0.2, ratio * (gap + 2 * x * series), far)
+        series = (2 / odd + series) * ratio**2
+    # The log of a quotient has more digits than a difference of logs, but less range.
+    is_usual = (mean > 1e-15) & (mean < 1e15) & (x > 1e-15) & (x < 1e15)
+    log_ratio = jnp.log(x / jnp.where(is_usual, mean, 1)) - jnp.where(is_usual, 0, log_mean)
+    far = jnp.where(gap == -jnp.inf, jnp.inf, x * log_ratio - gap)
+    return jnp.where(is_near, ratio * (small + x * series), far)
 
 
-def log_poisson(k: jax.Array, rate: jax.Array, gap: jax.Array, remainder: Remainder) -> jax.Array:
+def log_poisson(k: jax.Array, rate: jax.Array, gap: jax.Array) -> jax.Array:
     """The Poisson log mass, for k > 0 and rate > 0."""
-    return -remainder(k) - _deviance(k, rate, gap) - 0.5 * jnp.log(k) - LOG_ROOT_TWO_PI
+    exponent = count_remainder(k) + deviance(k, rate, jnp.log(rate), gap)
+    return -exponent - 0.5 * jnp.log(k) - LOG_ROOT_TWO_PI
 
 
-def log_binomial(
-    counts: tuple[jax.Array, jax.Array],
-    means: tuple[jax.Array, jax.Array],
-    gap: jax.Array,
-    remainder: Remainder,
-) -> jax.Array:
+def log_binomial(counts: Pair, means: Pair, gap: jax.Array) -> jax.Array:
     """The binomial log mass of successes and failures, where these and their means are positive."""
+    log_means = jnp.log(means[0]), jnp.log(means[1])
+    value = binomial_exponent(counts, means, log_means, gap, count_remainder)
+    return value + 0.5 * jnp.log(1 / counts[0] + 1 / counts[1])
+
+
+def binomial_exponent(
+    counts: Pair, means: Pair, log_means: Pair, gap: jax.Array, remainder: Remainder
+) -> jax.Array:
+    """The binomial log mass of k successes and j failures, less log(1 / k + 1 / j) / 2."""
     k, j = counts
     corrections = remainder(k + j) - remainder(k) - remainder(j)
-    deviances = _deviance(k, means[0], gap) + _deviance(j, means[1], -gap)
-    return corrections - deviances + 0.5 * jnp.log(1 / k + 1 / j) - LOG_ROOT_TWO_PI
+    deviances = deviance(k, means[0], log_means[0], gap) + deviance(j, means[1], log_means[1], -gap)
+    return corrections - deviances - LOG_ROOT_TWO_PI

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import erfcx, ndtr, ndtri
 
-from jaxsamp.distributions.base import FromNoise, guard, is_positive
+from jaxsamp.distributions.base import FromNoise, guard, is_positive, shrinking
 
 # An interval that starts this many sds out is measured from its near end, not from the centre.
 _TAIL = 2.0
@@ -47,16 +47,19 @@ class TruncatedNormal(FromNoise):
     def _valid(self) -> jax.Array:
         return is_positive(self.scale) & (self.low < self.high) & jnp.isfinite(self.loc)
 
-    def _standard(self) -> _Standard:
-        def in_sds(gap: jax.Array) -> jax.Array:
-            finite = jnp.isfinite(gap)
-            return jnp.where(finite, jnp.where(finite, gap, 0) / self.scale, lax.stop_gradient(gap))
+    def _in_sds(self, x: jax.Array, origin: jax.Array) -> jax.Array:
+        unit = shrinking(jnp.maximum(jnp.abs(x - origin), self.scale))
+        gap = x * unit - origin * unit
+        finite = jnp.isfinite(gap)
+        sds = jnp.where(finite, gap, 0) / (self.scale * jnp.where(finite, unit, 1))
+        return jnp.where(finite, sds, lax.stop_gradient(gap))
 
-        a, b = in_sds(self.low - self.loc), in_sds(self.high - self.loc)
+    def _standard(self) -> _Standard:
+        a, b = self._in_sds(self.low, self.loc), self._in_sds(self.high, self.loc)
         mirror = a + b < 0
-        start = jnp.maximum(jnp.where(mirror, -b, a), -_REACH)
+        start = jnp.clip(jnp.where(mirror, -b, a), -_REACH, jnp.finfo(a.dtype).max / 64)
         stop = jnp.minimum(jnp.where(mirror, -a, b), _REACH)
-        width = jnp.minimum(in_sds(self.high - self.low), 2 * _REACH)
+        width = jnp.minimum(self._in_sds(self.high, self.low), 2 * _REACH)
         near = jnp.where(start > -_REACH, jnp.where(mirror, self.high, self.low), self.loc)
         return _Standard(jnp.where(mirror, -1, 1), near, start, stop, width)
 
@@ -79,7 +82,7 @@ class TruncatedNormal(FromNoise):
     def _log_prob(self, x: jax.Array) -> jax.Array:
         sign, near, start, stop, width = self._standard()
         in_tail = start > _TAIL
-        offset, far = sign * (x - near) / self.scale, jnp.where(in_tail, start, _TAIL)
+        offset, far = sign * self._in_sds(x, near), jnp.where(in_tail, start, _TAIL)
         tail_mass = _mills(far) * -jnp.expm1(_log_survival(far, width))
         central_mass = math.sqrt(2 * math.pi) * (ndtr(-start) - ndtr(-stop))
         # Both are differences, which a narrow interval leaves with no digits: use its midpoint.
@@ -87,10 +90,11 @@ class TruncatedNormal(FromNoise):
         narrow = width * jnp.maximum(jnp.abs(middle), 1) < (1e-3 if x.dtype == jnp.float64 else 0.1)
         thin, middle = jnp.where(narrow, width, 1), jnp.where(narrow, middle, 0)
         drop = jnp.where(in_tail, thin / 2 * (middle - thin / 4), middle**2 / 2)
-        thin_mass = thin * jnp.exp(-drop) * (1 + thin**2 * (middle**2 - 1) / 24)
+        thin_mass = jnp.exp(-drop) * (1 + ((thin * middle) ** 2 - thin**2) / 24)
         mass = jnp.where(narrow, thin_mass, jnp.where(in_tail, tail_mass, central_mass))
-        decay = jnp.where(in_tail, offset * (2 * far + offset), ((x - self.loc) / self.scale) ** 2)
-        value = -decay / 2 - jnp.log(mass) - jnp.log(self.scale)
+        length = jnp.where(narrow, self.high - self.low, self.scale)
+        decay = jnp.where(in_tail, offset * (2 * far + offset), self._in_sds(x, self.loc) ** 2)
+        value = -decay / 2 - jnp.log(mass) - jnp.log(length)
         return guard(value, x, (x >= self.low) & (x <= self.high), self._valid())
 
 

@@ -124,7 +124,7 @@ def test_invalid_parameters_are_visible(cls, key):
     batch = cls(*np.array(CONTRACT[cls][2], np.float32).T)
     draws = batch.sample(key)
     assert np.all(draws == -2 * 10**9) if cls in COUNTS else np.isnan(draws).all()
-    assert np.isnan(batch.log_prob(np.array([[0], [1]]))).all()
+    assert np.isnan(batch.log_prob(np.array([[[0]], [[1]]]))).all()
 
 
 @each_class
