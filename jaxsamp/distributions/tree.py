@@ -12,12 +12,23 @@ from jaxsamp._jax.gradients import refuse_gradient, without_gradient
 from jaxsamp._jax.programs import Program
 from jaxsamp._jax.random import Key, Shape, fork, split_key
 from jaxsamp._jax.score import score
+from jaxsamp._jax.taint import can_fail, checked
 from jaxsamp._jax.user_code import call_user
 from jaxsamp._jax.vmap import fast_vmap
 from jaxsamp.core.arrays import as_array, as_arrays
-from jaxsamp.core.trees import PyTree, describe_row, is_float, shapes
+from jaxsamp.core.trees import (
+    PyTree,
+    describe_row,
+    is_count,
+    is_float,
+    is_invalid,
+    only_where,
+    shapes,
+)
 from jaxsamp.distributions.base import Builtin, Custom, FromNoise
 from jaxsamp.distributions.continuous import Normal
+from jaxsamp.distributions.foreign import spread, validity
+from jaxsamp.distributions.multivariate import MultivariateNormal
 
 _NO_GRADIENT = (
     "Cannot differentiate through a simulator that has no density. Give its Custom a log_prob, "
@@ -116,11 +127,12 @@ def sample_each(
     NumPyro's that did would give every row the same noise.
     """
     sources: list[Any] = []
-    row = describe_row(inputs)
-    jax.eval_shape(lambda given: sources.append(noise_source(make(given))), row)
+    making = Program(lambda given: sources.append(noise_source(make(given))), describe_row(inputs))
 
     def one(given: PyTree, noise: list[Any]) -> PyTree:
         distribution = make(given)
+        if can_fail(making.jaxpr):  # `make` does arithmetic on counts, which has to be followed too
+            return then(given, distribution, checked(lambda: _draw(make(given), noise)))
         return then(given, distribution, from_noise(distribution, noise))
 
     return fast_vmap(one, size, inputs, sources[0](key, (size,)))
@@ -147,8 +159,13 @@ def noise_source(distribution: PyTree) -> Callable[..., list[Any]]:
 
 
 def from_noise(distribution: PyTree, noise: list[Any]) -> PyTree:
-    """The draw that noise from `noise_source` stands for."""
+    """The draw that noise from `noise_source` stands for, which `is_invalid` if any step was."""
+    if all(isinstance(x, Builtin) or not is_distribution(x) for x in split(distribution)[0]):
+        return _draw(distribution, noise)
+    return checked(lambda: _draw(distribution, noise))
 
+
+def _draw(distribution: PyTree, noise: list[Any]) -> PyTree:
     def draw(part: Any, noise: Any) -> PyTree:
         if not is_distribution(part):
             return part
@@ -157,6 +174,8 @@ def from_noise(distribution: PyTree, noise: list[Any]) -> PyTree:
         drawn = (
             part.from_noise(noise) if isinstance(part, FromNoise) else _ask(part, "sample", noise)
         )
+        if (valid := _through_tape(validity, part)) is not None:
+            drawn = only_where(valid.all(), drawn)
         return drawn if _is_pathwise(part) else lax.stop_gradient(drawn)
 
     parts, structure = split(distribution)
@@ -183,8 +202,38 @@ def score_term(distribution: PyTree, draw: PyTree) -> Any:
 
 def log_prob(distribution: PyTree, value: PyTree, name: str = "The value") -> jax.Array:
     """The log density of one draw: the sum over its parts and their components."""
-    totals = (terms(part, x, name).sum() for part, x in pair(distribution, value, name))
-    return functools.reduce(jnp.add, totals)
+
+    def total(part: Any, x: PyTree) -> jax.Array:
+        result = terms(part, x, name).sum()
+        if isinstance(part, Builtin) and not is_count(x):
+            return result
+        # An invalid draw must not pass for an impossible one, which only loses its weight.
+        return jnp.where(is_invalid(jax.tree.map(jnp.asarray, x)), jnp.nan, result)
+
+    return functools.reduce(jnp.add, (total(*each) for each in pair(distribution, value, name)))
+
+
+def ranks_differ(proposal: PyTree, target: PyTree = ()) -> Any:
+    """Whether a singular covariance gives a proposal and its target different dimensions.
+
+    Their densities then have no ratio. Rounding is enough to change the rank of a covariance.
+    """
+
+    def num_fixed(part: Any) -> Any:
+        if isinstance(part, MultivariateNormal):
+            return part.determined.sum()
+        if isinstance(part, Normal):
+            return jnp.broadcast_to(part.scale == 0, part.shape).sum()
+        return 0 if is_distribution(part) else jnp.size(part)
+
+    def is_thinner(these: list[Any], those: list[Any]) -> Any:
+        vectors = [x for x in these if isinstance(x, MultivariateNormal)]
+        if not vectors or any(isinstance(x, Custom) for x in those):
+            return False
+        return sum(map(num_fixed, vectors)) > sum(map(num_fixed, those))
+
+    proposed, wanted = (jax.tree.leaves(x, _is_part) for x in (proposal, target))
+    return is_thinner(proposed, wanted) | is_thinner(wanted, proposed)
 
 
 def pair(distribution: PyTree, value: PyTree, name: str) -> Iterator[tuple[Any, PyTree]]:
@@ -209,6 +258,13 @@ def terms(part: Any, value: PyTree, name: str = "The value") -> jax.Array:
         )
     if not is_distribution(part):
         return _point_mass(part, value)
+    if isinstance(part, MultivariateNormal):  # a singular one is a density on its subspace
+        return part.marginal_log_prob(value)
+    result, valid = _terms(part, value, like, name), _through_tape(validity, part)
+    return result if valid is None else jnp.where(spread(valid, result.shape), result, jnp.nan)
+
+
+def _terms(part: Any, value: PyTree, like: PyTree, name: str) -> jax.Array:
     if not isinstance(part, Builtin | Custom) and hasattr(like, "dtype") and not is_float(like):
         # Counts with gaps arrive as floats, which other libraries' mass functions may refuse.
         whole = jnp.asarray(value).astype(like.dtype)

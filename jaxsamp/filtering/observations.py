@@ -1,12 +1,13 @@
 """Scoring observations, of which any component may be missing."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxsamp.core.trees import PyTree, is_float
-from jaxsamp.distributions import MultivariateNormal, tree
+from jaxsamp.distributions import Custom, MultivariateNormal, tree
 
 
 class Row(NamedTuple):
@@ -52,6 +53,9 @@ def observation_log_prob(distribution: PyTree, row: Row) -> tuple[jax.Array, jax
     total, lossy = jnp.zeros(()), jnp.zeros((), bool)
     masks = (seen for _, seen in tree.pair(distribution, row.seen, name))
     for (part, y), seen in zip(tree.pair(distribution, row.values, name), masks, strict=True):
+        if _handles_missing(part):
+            total += tree.terms(part, Row(y, seen, None).observation, name).sum()
+            continue
         terms = tree.terms(componentwise(part), y, name)
         if isinstance(part, MultivariateNormal):
             total += part.marginal_log_prob(y, seen).sum()
@@ -64,6 +68,17 @@ def observation_log_prob(distribution: PyTree, row: Row) -> tuple[jax.Array, jax
         total += jnp.where(covered.all(-1), terms, 0).sum()
         lossy |= (covered.any(-1) & ~covered.all(-1)).any()
     return total, lossy
+
+
+def is_uninformative(observation: Callable[[], PyTree], row: Row) -> jax.Array:
+    """Whether a row has a likelihood of 1: all of it is missing, and no density scores that."""
+    scored: list[bool] = []
+    jax.eval_shape(lambda: scored.extend(map(_handles_missing, tree.split(observation())[0])))
+    return row.is_empty & (not any(scored))
+
+
+def _handles_missing(part: Any) -> bool:
+    return isinstance(part, Custom) and part.handles_missing
 
 
 def componentwise(part: Any) -> Any:

@@ -15,9 +15,10 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxsamp._jax.random import Key, fork, normal
-from jaxsamp.core.matrices import apply, masked_factor, whiten
+from jaxsamp.core.matrices import apply, diagonal, whiten
 from jaxsamp.core.trees import PyTree, first_row, flatten, is_finite, select
 from jaxsamp.distributions import Custom, tree
+from jaxsamp.distributions.factors import masked_factor
 from jaxsamp.filtering.model import StateSpaceModel
 from jaxsamp.filtering.observations import Row, componentwise, observation_log_prob, prepare
 
@@ -97,7 +98,8 @@ class _Noisy:
         zeros = {i: jnp.zeros_like(tree.describe(part)) for i, part in self.normals.items()}
         self.zeros, self.unravel = ravel_pytree(zeros)
         spreads = {
-            i: zeros[i] + (n.scale if _kind(n) == "Normal" else 1) for i, n in self.normals.items()
+            i: zeros[i] + (n.scale if _kind(n) == "Normal" else diagonal(n.scale_tril))
+            for i, n in self.normals.items()
         }
         self.live = ravel_pytree(spreads)[0] != 0
 

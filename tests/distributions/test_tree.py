@@ -5,7 +5,7 @@ import numpyro.distributions as numpyro
 import pytest
 from scipy import stats
 
-from jaxsamp.distributions import Custom, Normal, tree
+from jaxsamp.distributions import Custom, Normal, Poisson, tree
 from tests.exact import assert_follows, assert_mean
 
 
@@ -38,3 +38,18 @@ def test_custom_says_what_it_lacks(key):
         Custom(log_prob=jnp.sin).sample(key)
     with pytest.raises(TypeError, match="Custom"):
         tree.sample(key, stats.norm())
+
+
+def test_an_invalid_draw_is_not_scored_as_an_impossible_one(key):
+    assert np.isnan(tree.log_prob(Poisson(1), Poisson(-1).sample(key)))
+    assert np.isnan(tree.log_prob(Custom(log_prob=lambda x: jnp.where(x > 0, -x, -np.inf)), np.nan))
+
+
+def test_a_column_is_not_spread_against_a_vector_of_its_length():
+    y = np.arange(3.0)
+    for loc, x in [(y, y[:, None]), (y[:, None], y)]:
+        with pytest.raises(ValueError, match=r"\(3, 1\).*loc\[None\]"):
+            Normal(loc, 1).log_prob(x)
+    assert Normal(y[None], y + 1).log_prob(y[:, None]).shape == (3, 3)
+    assert Normal(y[:2], 1).log_prob(y[:, None]).shape == (3, 2)
+    assert Normal(y[:1], 1).log_prob(y[:1, None]).shape == (1, 1)
