@@ -13,7 +13,7 @@ from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.status import Result, Status, either, first_failed, first_failure
 from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import PyTree, first_row, only_where, select, strongly_typed
-from jaxsamp.filtering.observations import prepare
+from jaxsamp.filtering.observations import is_uninformative, prepare
 from jaxsamp.filtering.step import Cloud, Filter, as_cloud, draw_noise
 from jaxsamp.weights.logspace import failure_mark, weighted_moments
 from jaxsamp.weights.sample import WeightedSample
@@ -106,7 +106,9 @@ def _filter(
         new = settings.step(params, cloud, row, noise)[0]
         weights = new.weights
         # A row that is missing has a likelihood of exactly 1, whatever the rounding.
-        gain = jnp.where(row.is_empty, tangent_only(weights.log_total), weights.log_total)
+        observe = settings.model.observation
+        blank = is_uninformative(lambda: observe(params, first_row(new.particles), row.inputs), row)
+        gain = jnp.where(blank, tangent_only(weights.log_total), weights.log_total)
         sample = WeightedSample._of(new.particles, new.log_weights)
         kept = None if record is None else record(sample)
         estimates = gain, *weighted_moments(weights, new.particles), weights.ess, kept
