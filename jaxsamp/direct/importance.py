@@ -50,6 +50,7 @@ def log_ratio(log_density: LogDensity, proposal: PyTree, x: PyTree) -> tuple[jax
     """The log of the target over the proposal, and the size of the terms that it is left from."""
     target, proposed = as_scalar(log_density(x), "log_density"), tree.log_prob(proposal, x)
     ratio = jnp.where(target == -jnp.inf, target, target - proposed)
+    ratio = jnp.where(tree.ranks_differ(proposal), jnp.nan, ratio)
     ratio = flag_invalid(ratio, {Status.INVALID_DRAW: is_invalid(x)})
     return ratio, jnp.abs(target) + jnp.abs(proposed)
 

@@ -220,6 +220,7 @@ def _correction(transition: PyTree, proposal: PyTree, state: PyTree) -> jax.Arra
     noisy = [part for part in tree.split(transition)[0] if tree.is_distribution(part)]
     prior = _guard_jumps(prior, noisy, "a transition that has a proposal") if noisy else prior
     prior = _void_at_edges(prior, state, None)
+    prior = jnp.where(tree.ranks_differ(proposal, transition), jnp.nan, prior)
     return jnp.where(prior == -jnp.inf, prior, prior - tree.log_prob(proposal, state))
 
 
