@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxsamp._jax.compiled import compiled
 from jaxsamp._jax.random import Key, as_key, step_keys
+from jaxsamp._jax.taint import checked
 from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_arrays, as_count, as_rows, leading_size, require_like
 from jaxsamp.core.hints import require_arguments
@@ -130,7 +131,9 @@ def _simulate(
 ) -> Simulation:
     def step(state: PyTree, row: tuple[Key, Key, PyTree]) -> tuple[PyTree, PyTree]:
         move_key, observe_key, given = row
-        moved = tree.sample_unweighted(move_key, model.transition(params, state, given))
+        moved = checked(
+            lambda: tree.sample_unweighted(move_key, model.transition(params, state, given))
+        )
         state = cast_like(moved, state)
         seen = tree.sample_unweighted(observe_key, model.observation(params, state, given))
         return state, (state, seen)
