@@ -129,6 +129,7 @@ def _prepare(job: _Job, *args: PyTree) -> Callable[..., PyTree]:
         # Neither a tracer nor a derivative rule that has not been checked may go in a cache.
         return functools.partial(jax.jit(lambda *args: program(*args)), captured)
     rules = now.code if now and tracing else None
+    captured = captured if tracing else jax.device_put(captured)
     call = functools.partial(executable(program, donate=2, rules=rules), captured)
     if now and tape.is_complete and not any(isinstance(x, jax.core.Tracer) for x in now.captured):
         last["tape"] = tape
@@ -159,14 +160,11 @@ def _slot(key: Hashable) -> dict[str, Any]:
 
 def _frozen(array: Any) -> Any:
     """An array that stays as it is when the user edits theirs in place."""
-    if isinstance(array, jax.Array | jax.Ref):
-        return array
-    with jax.core.eval_context():
-        return jax.device_put(np.array(array))
+    return array if isinstance(array, jax.Array | jax.Ref) else np.array(array)
 
 
 def _is_unchanged(then: Any, now: Any) -> bool:
     if then is now:
         return True
-    is_readable = isinstance(then, jax.Array) and not then.is_deleted()
-    return is_readable and not isinstance(now, jax.core.Tracer) and content(then) == content(now)
+    is_gone = isinstance(then, jax.Ref) or (isinstance(then, jax.Array) and then.is_deleted())
+    return not (is_gone or isinstance(now, jax.core.Tracer)) and content(then) == content(now)

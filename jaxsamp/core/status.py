@@ -33,6 +33,7 @@ class Status(enum.IntEnum):
     NOT_SETTLED = 14
     LOST_TRACK = 15
     DEGENERATE = 16
+    LOST_PRECISION = 17
 
 
 _MESSAGES = {
@@ -98,8 +99,19 @@ _MESSAGES = {
         "the sample rests on a handful of draws, so its estimates and their errors may be far "
         "off. Use more samples, or a proposal that is closer to the target"
     ),
+    Status.LOST_PRECISION: (
+        "the state or the observations vary more finely than floats of their size can hold, as "
+        "map coordinates and Julian dates do in float32. Centre them, by subtracting one constant "
+        "from the data and the model's locations, or turn on jax_enable_x64"
+    ),
 }
-_SOFT = Status.STUCK, Status.NOT_SETTLED, Status.LOST_TRACK, Status.DEGENERATE
+_SOFT = (
+    Status.STUCK,
+    Status.NOT_SETTLED,
+    Status.LOST_TRACK,
+    Status.DEGENERATE,
+    Status.LOST_PRECISION,
+)
 
 
 class SamplingError(RuntimeError):

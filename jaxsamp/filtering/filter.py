@@ -11,6 +11,7 @@ from jaxsamp._jax.programs import is_tracing
 from jaxsamp._jax.random import Key, as_key
 from jaxsamp._jax.user_code import as_optional_function
 from jaxsamp.core.arrays import as_array, leading_size
+from jaxsamp.core.status import hard_failure
 from jaxsamp.core.trees import PyTree, is_float
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.run import FilterResult, FilterState, run_filter
@@ -66,19 +67,20 @@ def particle_filter(
     length = leading_size(observations, "observations")
     if num_rows is not None:
         num_rows = _as_num_rows(num_rows, length)
-    run: Callable[..., FilterResult] = functools.partial(run_filter, key, settings, params)
-    whole = functools.partial(run, observations, inputs, record, start, num_rows)
+    run = functools.partial(run_filter, key, settings, params)
+    whole = functools.partial(run, observations, inputs, record, start, num_rows, None)
     if is_tracing() or length * settings.num_particles <= 4 * _PIECE:
-        return whole()
+        return whole()[0]
 
     jax.eval_shape(whole)  # raises if the result is too large
     # JAX cannot interrupt a computation, so a long one is a stream of short ones.
-    size, pieces = -(-_PIECE // settings.num_particles), []
+    size, pieces, windows = -(-_PIECE // settings.num_particles), [], None
     for first in range(0, length, size):
         rows = jax.tree.map(lambda x, i=first: x[i : i + size], (observations, inputs))
         count = None if num_rows is None else jnp.clip(num_rows - first, 0, size)
-        pieces.append(jax.block_until_ready(run(*rows, record, start, count)))
-        start, pieces[-1] = pieces[-1].final, pieces[-1]._replace(final=None)
+        piece, windows = jax.block_until_ready(run(*rows, record, start, count, windows))
+        start = piece.final
+        pieces.append(piece._replace(final=None))
     return _join(pieces, size)._replace(final=start)
 
 
@@ -86,12 +88,16 @@ def _join(pieces: list[FilterResult], size: int) -> FilterResult:
     """The result of one run, from those of its pieces of `size` rows."""
     joined = {
         name: jax.tree.map(lambda *xs: jnp.concatenate(xs), *(getattr(p, name) for p in pieces))
-        for name in ("log_likelihood_steps", "mean", "variance", "ess", "recorded")
+        for name in ("log_likelihood_steps", "mean", "mean_error", "variance", "ess", "recorded")
     }
-    failures = (i * size + piece.failed_step for i, piece in enumerate(pieces) if piece.status)
+    # The first hard failure counts, or else the first soft one.
+    ranks = [(not hard_failure(piece.status), not piece.status) for piece in pieces]
+    first = ranks.index(min(ranks))
+    status, step = pieces[first].status, pieces[first].failed_step
     return pieces[-1]._replace(
         log_likelihood=jnp.stack([piece.log_likelihood for piece in pieces]).sum(),
-        failed_step=next(failures, pieces[-1].failed_step),
+        status=status,
+        failed_step=jnp.where(step < 0, step, first * size + step),
         **joined,
     )
 

@@ -25,11 +25,16 @@ Path = tuple[PyTree, PyTree]
 
 
 def run_history(
-    key: Key, settings: Filter, params: PyTree, rows: Row, reference: Path | None = None
+    key: Key,
+    settings: Filter,
+    params: PyTree,
+    rows: Row,
+    reference: Path | None = None,
+    **collectors: engine.Collector,
 ) -> engine.Run:
     """A run whose `rows["history"]` are its generations. Given a `reference`, conditional SMC."""
     initial_key, noise = engine.draw_noise(key, 0, leading_size(rows, "observations"))
-    filtering, collectors = settings.at(params), {"history": HISTORY}
+    filtering, collectors["history"] = settings.at(params), HISTORY
     cloud = filtering.start(initial_key, first_row(rows.inputs))
     if reference is None:
         return engine.run(filtering, settings.resampling, cloud, rows, noise, collectors)

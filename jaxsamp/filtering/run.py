@@ -1,9 +1,11 @@
-"""The filter's scan over the rows, and its result."""
+"""A filter's run on the engine, and its result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxsamp._jax.compiled import compiled
 from jaxsamp._jax.gradients import tangent_only, zero_gradient_on_failure
@@ -12,10 +14,13 @@ from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.status import Result, Status, either, first_failure
 from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import PyTree, first_row, only_where, select
-from jaxsamp.filtering.observations import prepare
+from jaxsamp.filtering.feynman_kac import Filtering
+from jaxsamp.filtering.monitor import Memory, Monitor
+from jaxsamp.filtering.observations import Row, is_uninformative, prepare
+from jaxsamp.filtering.precision import is_unresolved
 from jaxsamp.filtering.settings import Filter
 from jaxsamp.smc import engine
-from jaxsamp.smc.collectors import ESS, MOMENTS, EachStep
+from jaxsamp.smc.genealogy import Windows
 from jaxsamp.weights.logspace import failure_mark, normalize
 from jaxsamp.weights.sample import WeightedSample
 
@@ -24,32 +29,62 @@ class FilterState(Struct):
     """Where a filter stopped. Pass it as `start` to go on."""
 
     particles: WeightedSample
+    """Their `log_normalizer` is the log-likelihood of all the rows, over every call."""
     step: jax.Array
     """How many rows have been filtered in all."""
     status: jax.Array
+    """A hard failure, which a run that goes on inherits."""
+    _memory: Memory | None = None
 
 
 class FilterResult(Result):
-    """A filter's estimates. Per-step fields are NaN from a failure on, and past `num_rows`."""
+    """A filter's estimates. Per-step fields are NaN from a hard failure on, and past `num_rows`."""
 
     log_likelihood: jax.Array
-    """Its exponential is unbiased for the likelihood. -inf if the run failed."""
+    """Its exponential is unbiased for the likelihood. -inf after a hard failure."""
+    log_likelihood_error: jax.Array
+    """Its Monte Carlo standard error, from this run alone: inf if that is too large to tell."""
     log_likelihood_steps: jax.Array
     """log p(y_t | y_1..y_{t-1}) for each row."""
     mean: PyTree
     """The mean of x_t given y_1..y_t."""
+    mean_error: PyTree
+    """The Monte Carlo standard error of each component of `mean`, or inf."""
     variance: PyTree
     """The variance of each component of x_t given y_1..y_t."""
     ess: jax.Array
-    """The effective sample size at each row, before resampling."""
+    """One over the sum of the squared weights at each row, which decides when to resample."""
     recorded: PyTree
     """What `record` returned at each row, or None."""
     final: FilterState
     status: jax.Array
     failed_step: jax.Array
-    """The row at which the run failed, or -1."""
+    """The row at which the run failed or lost track, or -1."""
 
-    _shown = ("log_likelihood", "mean", "ess")
+    _shown = ("log_likelihood", "log_likelihood_error", "mean", "mean_error", "ess")
+
+
+class Likelihood(NamedTuple):
+    """What an outer algorithm needs of a filter. It stays valid through a soft failure."""
+
+    value: jax.Array
+    steps: jax.Array
+    status: jax.Array
+    """A hard failure, or OK."""
+    failed_step: jax.Array
+
+
+@compiled
+def estimate_likelihood(
+    key: Key, settings: Filter, params: PyTree, observations: PyTree, inputs: PyTree
+) -> Likelihood:
+    """A filter that collects nothing, for arguments that have been checked."""
+
+    def attempt() -> tuple[Likelihood, jax.Array]:
+        likelihood = _scan(key, settings, params, prepare(observations, inputs), {})[0]
+        return likelihood, likelihood.status == 0
+
+    return zero_gradient_on_failure(attempt)
 
 
 @compiled
@@ -59,81 +94,128 @@ def run_filter(
     params: PyTree,
     observations: PyTree,
     inputs: PyTree,
-    record: Callable[[WeightedSample], PyTree] | None = None,
-    start: FilterState | None = None,
-    num_rows: jax.Array | None = None,
-) -> FilterResult:
-    """`particle_filter`, for arguments that have been checked."""
+    record: Callable[[WeightedSample], PyTree] | None,
+    start: FilterState | None,
+    num_rows: jax.Array | None,
+    since_start: Windows | None,
+) -> tuple[FilterResult, Windows]:
+    """`particle_filter`, for arguments that have been checked.
 
-    def attempt() -> tuple[FilterResult, jax.Array]:
-        result = _filter(key, settings, params, observations, inputs, record, start, num_rows)
-        return result, result.status == 0
+    For a call in pieces, each piece hands on the windows that cover the call, `since_start`.
+    """
+
+    def attempt() -> tuple[tuple[FilterResult, Windows], jax.Array]:
+        rows = _padded_rows(observations, inputs, num_rows)
+        monitor = Monitor(record, start and _resumed(start, since_start))
+        likelihood, run = _scan(
+            key, settings.in_order(), params, rows, {"monitor": monitor}, start, num_rows
+        )
+        result = _as_result(settings.at(params), rows, likelihood, run, start, num_rows)
+        return (result, run.carries["monitor"].of_call), likelihood.status == 0
 
     return zero_gradient_on_failure(attempt)
 
 
-def _filter(
+def _active(rows: PyTree, num_rows: jax.Array | None) -> jax.Array:
+    length = leading_size(rows, "observations")
+    return jnp.arange(length) < (length if num_rows is None else num_rows)
+
+
+def _padded_rows(observations: PyTree, inputs: PyTree, num_rows: jax.Array | None) -> Row:
+    given = observations, inputs
+    if num_rows is not None:  # padding may hold anything, so the first row stands in for it
+        given = select(_active(given, num_rows), given, jax.tree.map(lambda x: x[:1], given))
+    return prepare(*given)
+
+
+def _as_cloud(start: FilterState) -> engine.Cloud:
+    return engine.Cloud(start.particles.samples, normalize(start.particles.log_weights))
+
+
+def _resumed(start: FilterState, since_start: Windows | None) -> Memory:
+    cloud = _as_cloud(start)
+    return (start._memory or Memory.open(cloud))._replace(
+        since_start=since_start or Windows.open(lax.stop_gradient(cloud.weights)),
+        log_likelihood=cloud.weights.log_mean + start.particles.log_offset,
+    )
+
+
+def _scan(
     key: Key,
     settings: Filter,
     params: PyTree,
-    observations: PyTree,
-    inputs: PyTree,
-    record: Callable[[WeightedSample], PyTree] | None,
+    rows: Row,
+    collectors: Mapping[str, engine.Collector],
+    start: FilterState | None = None,
+    num_rows: jax.Array | None = None,
+) -> tuple[Likelihood, engine.Run]:
+    model, active = settings.at(params), _active(rows, num_rows)
+    initial_key, noise = engine.draw_noise(key, 0 if start is None else start.step, len(active))
+    cloud = model.start(initial_key, first_row(rows.inputs)) if start is None else _as_cloud(start)
+    mask = None if num_rows is None else active
+    run = engine.run(model, settings.resampling, cloud, rows, noise, collectors, mask)
+
+    miscounted = num_rows is not None and active.sum() != num_rows
+    before = first_failure({Status.INVALID_NUM_ROWS: miscounted}, start.status if start else 0)
+    status, failed_step = either(before, run.status), jnp.where(before == 0, run.failed_step, 0)
+    usable = active & ((status == 0) | (jnp.arange(len(active)) < failed_step))
+
+    def is_blank(row: Row) -> jax.Array:
+        state = first_row(cloud.particles)
+        return is_uninformative(lambda: model.model.observation(params, state, row.inputs), row)
+
+    # A row that is missing has a likelihood of exactly 1, whatever the rounding.
+    steps = jnp.where(jax.vmap(is_blank)(rows), tangent_only(run.log_gains), run.log_gains)
+    value = jnp.where(status == 0, jnp.where(usable, steps, 0).sum(), -jnp.inf)
+    return Likelihood(value, only_where(usable, steps), status, failed_step), run
+
+
+def diagnose(
+    model: Filtering, rows: Row, run: engine.Run, usable: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The soft failure that a run's monitor shows, and its row, or OK and -1."""
+    reports = run.rows["monitor"]
+    is_lost = reports.is_lost & usable
+    causes = {
+        Status.LOST_PRECISION: is_unresolved(model, rows, reports, usable),
+        Status.LOST_TRACK: is_lost.any(),
+    }
+    status = first_failure(causes)
+    return status, jnp.where(status == Status.LOST_TRACK.value, jnp.argmax(is_lost), -1)
+
+
+def _as_result(
+    model: Filtering,
+    rows: Row,
+    likelihood: Likelihood,
+    run: engine.Run,
     start: FilterState | None,
     num_rows: jax.Array | None,
 ) -> FilterResult:
-    length = leading_size(observations, "observations")
-    numbers = jnp.arange(length)
-    active = numbers < (length if num_rows is None else num_rows)
-    if num_rows is not None:
-        # Padding may hold anything, so the first row stands in for it.
-        given = observations, inputs
-        observations, inputs = select(active, given, jax.tree.map(lambda x: x[:1], given))
-    rows = prepare(observations, inputs)
-
-    first = jnp.zeros((), jnp.int32) if start is None else start.step
-    initial_key, noise = engine.draw_noise(key, first, length)
-    model, before = settings.at(params), jnp.zeros((), jnp.int32)
-    if start is None:
-        cloud = model.start(initial_key, first_row(inputs))
-    else:
-        cloud = engine.Cloud(start.particles.samples, normalize(start.particles.log_weights))
-        before = start.status
-    if num_rows is not None:
-        before = first_failure({Status.INVALID_NUM_ROWS: active.sum() != num_rows}, before)
-
-    def kept(step: engine.Step) -> PyTree:
-        sample = WeightedSample._of(step.new.particles, step.new.weights.log_normalized)
-        return None if record is None else record(sample)
-
-    collectors = {"moments": MOMENTS, "ess": ESS, "recorded": EachStep(kept)}
-    resampling = settings.resampling._replace(in_order=True)
-    run = engine.run(
-        model, resampling, cloud, rows, noise, collectors, None if num_rows is None else active
+    ok, usable = likelihood.status == 0, ~jnp.isnan(likelihood.steps)
+    reports, memory = only_where(usable, run.rows["monitor"]), run.carries["monitor"]
+    # One sum of all the rows keeps more digits than the running total.
+    earlier = 0 if start is None else _resumed(start, memory.whole).log_likelihood
+    memory = memory._replace(log_likelihood=jnp.where(ok, earlier + likelihood.value, 0))
+    particles = memory.as_sample(run.last)
+    mark = failure_mark(likelihood.status).astype(particles.log_weights.dtype)
+    particles = particles._replace(
+        samples=only_where(ok, particles.samples),
+        log_weights=jnp.where(ok, particles.log_weights, mark),
     )
-
-    status, failed_step = either(before, run.status), jnp.where(before == 0, run.failed_step, 0)
-    ok = status == 0
-    usable = active & (ok | (numbers < failed_step))
-    # A row that is missing has a likelihood of exactly 1, whatever the rounding.
-    is_empty = jax.vmap(lambda row: row.is_empty)(rows)
-    gains = jnp.where(is_empty, tangent_only(run.log_gains), run.log_gains)
-    gains, (mean, variance), ess, recorded = only_where(
-        usable, (gains, *(run.rows[name] for name in collectors))
-    )
-    log_weights = run.last.weights.log_normalized
-    particles = WeightedSample._of(
-        only_where(ok, run.last.particles),
-        jnp.where(ok, log_weights, failure_mark(status)).astype(log_weights.dtype),
-    )
+    step = (0 if start is None else start.step) + _active(rows, num_rows).sum(dtype=jnp.int32)
+    variance = memory.of_call.variance(lax.stop_gradient(run.last.weights))
+    status, failed_step = select(ok, diagnose(model, rows, run, usable), likelihood[2:])
     return FilterResult(
-        log_likelihood=jnp.where(ok, jnp.where(usable, gains, 0).sum(), -jnp.inf),
-        log_likelihood_steps=gains,
-        mean=mean,
-        variance=variance,
-        ess=ess,
-        recorded=recorded,
-        final=FilterState(particles, first + active.sum(dtype=jnp.int32), status),
+        log_likelihood=likelihood.value,
+        log_likelihood_error=only_where(ok, jnp.sqrt(variance)),
+        log_likelihood_steps=likelihood.steps,
+        mean=reports.mean,
+        mean_error=reports.mean_error,
+        variance=reports.variance,
+        ess=reports.ess,
+        recorded=reports.recorded,
+        final=FilterState(particles, step, likelihood.status, memory._replace(since_start=None)),
         status=status,
         failed_step=failed_step,
     )

@@ -25,6 +25,10 @@ class Filter(Struct):
         """The Feynman-Kac model at these parameters."""
         return Filtering(self.model, params, self.proposal, self.num_particles)
 
+    def in_order(self) -> "Filter":
+        """The settings that a `Monitor` needs."""
+        return self._replace(resampling=self.resampling._replace(in_order=True))
+
 
 def as_filter(
     model: StateSpaceModel, num_particles: Any, proposal: Any, resampler: Any, ess_threshold: Any

@@ -23,7 +23,9 @@ from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.trees import PyTree, first_row, only_where, select
 from jaxsamp.filtering.history import Path, run_history, transition_log_prob
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
+from jaxsamp.filtering.monitor import Monitor
 from jaxsamp.filtering.observations import prepare
+from jaxsamp.filtering.run import diagnose
 from jaxsamp.filtering.settings import Filter, as_filter
 from jaxsamp.smc.engine import Run
 from jaxsamp.weights.resampling import Resampler, ancestors, resampling_noise
@@ -32,7 +34,7 @@ _NO_GRADIENT = "Cannot differentiate smoothed paths. Differentiate model.log_joi
 
 
 class SmoothResult(Result):
-    """Paths drawn given all the observations. They are NaN if the run failed."""
+    """Paths drawn given all the observations. They are NaN after a hard failure."""
 
     initial: PyTree
     """x_0, with axes (path, ...)."""
@@ -91,7 +93,8 @@ def _smooth(
 ) -> SmoothResult:
     def run() -> SmoothResult:
         forward_key, backward_key = fork(key, 2)
-        history = run_history(forward_key, settings, params, prepare(observations, inputs))
+        rows = prepare(observations, inputs)
+        history = run_history(forward_key, settings.in_order(), params, rows, monitor=Monitor())
         require_room(size_of(history))
         (initial, states), distinct, broken = draw_paths(
             backward_key, history, settings.model, params, inputs, num_paths, num_moves
@@ -101,7 +104,9 @@ def _smooth(
         mean, variance = (jax.tree.map(lambda x, f=f: f(x, 1), values) for f in (jnp.mean, jnp.var))
         states = jax.tree.map(lambda x: x.swapaxes(0, 1), states)
         initial, states, mean, variance = only_where(status == 0, (initial, states, mean, variance))
-        return SmoothResult(initial, states, mean, variance, distinct, status, history.failed_step)
+        doubt = diagnose(settings.at(params), rows, history, jnp.ones(len(distinct), bool))
+        outcome = select(status == 0, doubt, (status, history.failed_step))
+        return SmoothResult(initial, states, mean, variance, distinct, *outcome)
 
     return without_gradient(run, _NO_GRADIENT)
 

@@ -13,7 +13,7 @@ from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.status import Status, either, first_failed, first_failure
 from jaxsamp.core.trees import PyTree, flatten, only_where, select
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
-from jaxsamp.filtering.run import FilterResult, run_filter
+from jaxsamp.filtering.run import Likelihood, estimate_likelihood
 from jaxsamp.filtering.settings import Filter, as_filter
 from jaxsamp.learn.ascent import Ascent, Gradient, as_optimizer
 from jaxsamp.learn.information import from_scores
@@ -90,8 +90,8 @@ class _Likelihood(Ascent):
     observations: PyTree
     inputs: PyTree
 
-    def _filter(self, key: Key, params: PyTree) -> FilterResult:
-        return run_filter(key, self.settings, params, self.observations, self.inputs)
+    def _filter(self, key: Key, params: PyTree) -> Likelihood:
+        return estimate_likelihood(key, self.settings, params, self.observations, self.inputs)
 
     learning_rate = 0.1
 
@@ -104,7 +104,7 @@ class _Likelihood(Ascent):
     def gradient(self, key: Key, number: jax.Array, at: Any, free: PyTree, best: _Best) -> Gradient:
         def objective(free: PyTree) -> tuple[jax.Array, jax.Array]:
             result = self._filter(key, at(free))
-            return result.log_likelihood, result.status
+            return result.value, result.status
 
         (value, status), direction = jax.value_and_grad(objective, has_aux=True)(free)
         here = _Best(free, value, jnp.abs(flatten(direction)).max())
@@ -126,7 +126,7 @@ class _Likelihood(Ascent):
         def scores_of(key: Key) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
             def steps(vector: jax.Array) -> tuple[jax.Array, Any]:
                 result = self._filter(key, space.unravel(vector, space.position))
-                return result.log_likelihood_steps, (result.log_likelihood, result.status)
+                return result.steps, (result.value, result.status)
 
             return jax.jacfwd(steps, has_aux=True)(space.ravel(params))
 

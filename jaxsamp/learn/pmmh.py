@@ -12,7 +12,7 @@ from jaxsamp.core.arrays import as_lengths, as_scalar
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.trees import LogDensity, PyTree, has_moved, select
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
-from jaxsamp.filtering.run import run_filter
+from jaxsamp.filtering.run import estimate_likelihood
 from jaxsamp.filtering.settings import Filter, as_filter
 from jaxsamp.mcmc.kernel import Info, Kernel, State, is_broken, standing
 from jaxsamp.mcmc.metropolis import Metropolis
@@ -63,12 +63,12 @@ class _Marginal(Metropolis):
 
     def target(self, position: PyTree, key: Any) -> tuple[jax.Array, jax.Array]:
         prior = as_scalar(self.log_density(position), "log_prior")
-        result = run_filter(key, self.settings, position, self.observations, self.inputs)
+        result = estimate_likelihood(key, self.settings, position, self.observations, self.inputs)
         blameless = (prior == -jnp.inf) | (result.status == Status.ZERO_WEIGHTS.value)
         status = first_failure(
             {Status.INVALID_DENSITY: is_broken(prior)}, jnp.where(blameless, 0, result.status)
         )
-        return prior + result.log_likelihood, status
+        return prior + result.value, status
 
     def is_flat(self, state: State) -> bool:
         return False

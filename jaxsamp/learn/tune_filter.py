@@ -16,7 +16,7 @@ from jaxsamp.core.trees import PyTree, first_row, select, shapes
 from jaxsamp.distributions import tree
 from jaxsamp.filtering.model import StateSpaceModel, as_problem, as_state
 from jaxsamp.filtering.observations import prepare
-from jaxsamp.filtering.run import run_filter
+from jaxsamp.filtering.run import estimate_likelihood
 from jaxsamp.filtering.settings import Filter, as_filter
 from jaxsamp.learn.ascent import Gradient, as_optimizer
 from jaxsamp.learn.guide import first_guide, guide
@@ -168,8 +168,10 @@ class _FilterTuner(Tuner):
             q, number = select(index % 2 == 0, tuned.params, self.space.position), index // 2
             settings = self.settings._replace(proposal=self.bind(q))
             trial_key = derive(key, number)
-            result = run_filter(trial_key, settings, self.model_params, *self._series(number))
-            return result.log_likelihood
+            result = estimate_likelihood(
+                trial_key, settings, self.model_params, *self._series(number)
+            )
+            return result.value
 
         after, before = lax.map(trial, jnp.arange(2 * _TRIAL_FILTERS)).reshape(-1, 2).T
         loss = before - after

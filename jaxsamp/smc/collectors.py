@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from jaxsamp.core.trees import PyTree
 from jaxsamp.smc.engine import Cloud, Collector, Step
-from jaxsamp.weights.logspace import weighted_moments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,5 +43,4 @@ class Generation(NamedTuple):
 
 
 ESS = EachStep(lambda step: step.new.weights.ess)
-MOMENTS = EachStep(lambda step: weighted_moments(step.new.weights, step.new.particles))
 HISTORY = EachStep(lambda step: Generation(step.old, step.selection.ancestors))

@@ -53,9 +53,14 @@ def is_degenerate(sample: "WeightedSample", weights: Weights, ess: jax.Array) ->
     return is_few | sample._inherited.degenerate
 
 
+def own_variance(sample: "WeightedSample", weights: Weights) -> jax.Array:
+    """The part of the normaliser's relative variance that the families show."""
+    return jnp.square(_normalizer_terms(sample, weights)).sum()
+
+
 def normalizer_error(sample: "WeightedSample", weights: Weights) -> jax.Array:
     """The relative error of the mean weight, which is the error of its log."""
-    variance = sample.offset_variance + jnp.square(_normalizer_terms(sample, weights)).sum()
+    variance = sample.offset_variance + own_variance(sample, weights)
     unknown = _has_heavy_weights(sample, weights) | is_degenerate(sample, weights, weights.ess)
     return jnp.where(unknown | (len(sample.families) == 1), jnp.inf, jnp.sqrt(variance))
 

@@ -44,7 +44,9 @@ def chains(key):
 
 
 def normalizers(key):
-    return jax.vmap(lambda x: (peak_and_sums(x), jax.grad(lambda x: peak_and_sums(x)[1])(x)))(jnp.asarray(LOGS))
+    return jax.vmap(lambda x: (peak_and_sums(x), jax.grad(lambda x: peak_and_sums(x)[1])(x)))(
+        jnp.asarray(LOGS)
+    )
 
 
 USES = {

@@ -10,11 +10,13 @@ import pytest
 import jaxsamp as js
 from jaxsamp.distributions import Normal
 from jaxsamp.smc import engine
-from jaxsamp.smc.collectors import MOMENTS, Sum
+from jaxsamp.smc.collectors import EachStep, Sum
 from jaxsamp.smc.selection import as_resampling
-from jaxsamp.weights.logspace import normalize
+from jaxsamp.weights.logspace import normalize, weighted_moments
 from tests.exact import approx, assert_mean, keys
 from tests.models import Y, linear_exact
+
+MOMENTS = EachStep(lambda step: weighted_moments(step.new.weights, step.new.particles))
 
 
 @dataclasses.dataclass(frozen=True)

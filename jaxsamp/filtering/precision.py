@@ -1,0 +1,66 @@
+"""Whether the data tell a state more finely than its floating type can hold it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsamp.core.trees import PyTree, is_float
+from jaxsamp.filtering.feynman_kac import Filtering
+from jaxsamp.filtering.monitor import Report
+from jaxsamp.filtering.observations import Row, observation_log_prob
+
+# A standard deviation has to span this many floats.
+_FLOATS = 8
+# A whole number with this many floats to its neighbour is a count or a label, and is exact.
+_COUNT = 64
+
+
+def is_unresolved(model: Filtering, rows: Row, reports: Report, usable: jax.Array) -> jax.Array:
+    """Whether moving by a few floats matters to the observation's density.
+
+    For the observation, that is at a typical row. For the parts of the state whose particles lie
+    within a few floats of each other it is over all the rows, since what they lose adds up.
+    """
+
+    def curvatures(row: Row, state: PyTree, variance: PyTree) -> jax.Array:
+        state_steps = jax.tree.map(_step_if_narrow, state, variance)
+        row_steps = jax.tree.map(_step, row.values)
+
+        def fit(of_state: jax.Array, of_row: jax.Array) -> jax.Array:
+            moved = row._replace(values=_nudge(row.values, row_steps, of_row))
+            seen = model.model.observation(
+                model.params, _nudge(state, state_steps, of_state), row.inputs
+            )
+            return observation_log_prob(seen, moved)[0]
+
+        fits = jax.vmap(fit)(*jnp.array([[0, -1, 1, 0, 0], [0, 0, 0, -1, 1]]))
+        rounding = 16 * jnp.finfo(fits.dtype).eps * jnp.abs(fits[0])
+        found = jnp.abs(fits[1::2] + fits[2::2] - 2 * fits[0]) - rounding
+        # A count that is nudged has no density at all.
+        return jnp.where(jnp.isfinite(found), jnp.clip(found, 0, 4), 0)
+
+    found = lax.stop_gradient(jax.vmap(curvatures)(rows, reports.specimen, reports.variance))
+    of_state, of_rows = jnp.where(usable[:, None], found, 0).sum(0)
+    return (of_state > 2) | (of_rows > (usable & ~jax.vmap(lambda row: row.is_empty)(rows)).sum())
+
+
+def _step(x: jax.Array) -> Any:
+    """A few floats, in directions that do not cancel in a sum or a difference."""
+    if not is_float(x):
+        return 0
+    step = _FLOATS * jnp.abs(jnp.spacing(x))
+    sizes = jnp.array([1, -1, 0.5], x.dtype)[jnp.arange(x.size) % 3].reshape(x.shape)
+    return jnp.where((x == jnp.round(x)) & (step * _COUNT < _FLOATS), 0, step * sizes)
+
+
+def _step_if_narrow(x: jax.Array, variance: jax.Array) -> Any:
+    return is_float(x) and jnp.where(variance < (_FLOATS * jnp.spacing(x)) ** 2, _step(x), 0)
+
+
+def _nudge(values: PyTree, steps: PyTree, sign: jax.Array) -> PyTree:
+    def one(x: jax.Array, step: Any) -> jax.Array:
+        return x + sign.astype(x.dtype) * step if is_float(x) else x
+
+    return jax.tree.map(one, values, steps)
