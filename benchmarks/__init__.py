@@ -1,1 +1,1 @@
-"""Timings of every sampler beside its peers. Run `python -m benchmarks --help`."""
+"""Timings, GPU counts and exact checks of every sampler. See docs/benchmarks.md."""

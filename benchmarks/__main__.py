@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import json
-import os
 import platform
 import re
 import sys
@@ -12,8 +11,9 @@ from typing import Any
 
 import jax
 
-from benchmarks import chains, direct, filters, interfaces, learning, report, variates
-from benchmarks.harness import measure
+from benchmarks import report, suite
+from benchmarks.harness import add_without_option, describe, measure
+from jaxsamp._device import tricks
 
 
 def main() -> int:
@@ -37,6 +37,7 @@ def main() -> int:
     parser.add_argument(
         "--particles", metavar="PYTHON", help="an interpreter that has the particles package"
     )
+    add_without_option(parser, tricks.CPU | tricks.ACCELERATOR)
     args = parser.parse_args()
 
     if args.merge:
@@ -60,18 +61,15 @@ def _measure_all(args: argparse.Namespace) -> list[dict[str, Any]]:
         print("No accelerator was found: timing the CPU alone.", file=sys.stderr)
     records = []
     for kind, device in devices.items():
-        name = f"{args.machine}, {os.cpu_count()} cores" if kind == "cpu" else device.device_kind
-        where = {"platform": kind, "device": f"{name}, JAX {jax.__version__}"}
-        with jax.default_device(device):
-            large = kind != "cpu"
-            suites = [module.cases(large) for module in (filters, variates, direct, chains)]
-            for suite in (*suites, learning.cases(large, args.particles), interfaces.cases()):
-                for case in suite:
-                    label = f"{case.group} {case.size}"
-                    if re.search(args.only, label) and (case.quick or not args.quick):
-                        print(f"{kind}: {label}", file=sys.stderr)
-                        records += [record | where for record in measure(case)]
-                        _save(records, args.output)
+        # A name of their own keeps these records from replacing the usual ones in a merge.
+        where = describe(device, args.machine)
+        where["device"] += "".join(f", without {name}" for name in args.without)
+        with jax.default_device(device), tricks.only(tricks.in_use().difference(args.without)):
+            for case in suite.cases(kind != "cpu", args.particles):
+                if re.search(args.only, case.label) and (case.quick or not args.quick):
+                    print(f"{kind}: {case.label}", file=sys.stderr)
+                    records += [record | where for record in measure(case)]
+                    _save(records, args.output)
     return records
 
 

@@ -1,12 +1,16 @@
 """The one way that anything here is timed."""
 
+import argparse
 import dataclasses
+import functools
 import gc
+import os
+import platform
 import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -15,14 +19,15 @@ import psutil
 
 Run = Callable[[], Any]
 Builder = Callable[[], Run]
+Jitted = functools.partial[Any]
 
 OURS = "jaxsamp"
-_ROUNDS = 3, 15
-_SECONDS, _LONG_SECONDS = 0.5, 5
+# Every contender gets this many rounds, unless they take this long.
+_FEWEST_ROUNDS, _LONG_SECONDS = 3, 5
 
 
 class Unavailable(Exception):
-    """A peer that is not installed."""
+    """A peer or a plug-in that is not installed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +51,16 @@ class Case:
     quick: bool = False
     """Whether `--quick` includes it."""
 
+    @property
+    def label(self) -> str:
+        return f"{self.group} {self.size}"
 
-def measure(case: Case) -> list[dict[str, Any]]:
-    """Time each contender in turn, round after round, so that they share the machine's noise."""
+
+def measure(case: Case, rounds: int = 15, budget: float = 0.5) -> list[dict[str, Any]]:
+    """Time each contender in turn, round after round, so that they share the machine's noise.
+
+    A contender stops early once its runs have taken `budget` seconds.
+    """
     runs, rows = {}, {}
     for name, build in case.contenders.items():
         try:
@@ -58,9 +70,9 @@ def measure(case: Case) -> list[dict[str, Any]]:
             continue
         first, result = _clock(runs[name])
         rows[name] = {"first": first, "times": [], "result": result}
-    for count in range(_ROUNDS[1]):
+    for count in range(rounds):
         for name, row in rows.items():
-            if sum(row["times"]) < (_LONG_SECONDS if count < _ROUNDS[0] else _SECONDS):
+            if sum(row["times"]) < (_LONG_SECONDS if count < _FEWEST_ROUNDS else budget):
                 row["times"].append(_clock(runs[name])[0])
 
     records = []
@@ -119,12 +131,29 @@ def _peak_memory(run: Run) -> int:
     return max(readings) - readings[0]
 
 
-def jitted(fn: Callable[..., Any], *args: Any) -> Run:
-    """`fn(*args)` under `jax.jit`."""
-    compiled = jax.jit(fn)
-    return lambda: compiled(*args)
+def jitted(fn: Callable[..., Any], *args: Any) -> Jitted:
+    """`fn(*args)` under `jax.jit`, as a run that can also be compiled for another device."""
+    return functools.partial(jax.jit(fn), *args)
 
 
 def keys(count: int) -> jax.Array:
     """Fixed keys."""
     return jax.random.split(jax.random.key(0), count)
+
+
+def describe(device: jax.Device, machine: str = platform.machine()) -> dict[str, str]:
+    """The fields that say where a record was measured. `machine` names a CPU."""
+    name = f"{machine}, {os.cpu_count()} cores" if device.platform == "cpu" else device.device_kind
+    return {"platform": device.platform, "device": f"{name}, JAX {jax.__version__}"}
+
+
+def add_without_option(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    """Add `--without TRICK`, which may be repeated."""
+    parser.add_argument(
+        "--without",
+        action="append",
+        default=[],
+        choices=sorted(names),
+        metavar="TRICK",
+        help="switch off one of %(choices)s; may be repeated",
+    )

@@ -129,6 +129,7 @@ def _switches(p: Any) -> jax.Array:
     return p["stickiness"] * jnp.eye(5)
 
 
+# pypomp tries the transition on floats, which cannot index.
 REGIMES = Problem(
     js.StateSpaceModel(
         lambda p: d.Categorical(logits=jnp.zeros(5)),
@@ -137,7 +138,7 @@ REGIMES = Problem(
     ),
     {"stickiness": 3.0},
     lambda p, key, n: jax.random.randint(key, (n,), 0, 5),
-    lambda p, key, x, y: jax.random.categorical(key, _switches(p)[x]),
+    lambda p, key, x, y: jax.random.categorical(key, _switches(p)[x.astype(int)]),
     lambda p, x, y: stats.norm.logpdf(y, x),
 )
 

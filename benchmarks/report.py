@@ -21,6 +21,11 @@ def merge(results: list[dict[str, Any]]) -> list[Record]:
 
 
 def table(records: list[Record]) -> str:
+    """The timings, and the size from which an accelerator is ahead."""
+    return "\n".join([timings(records), *_crossover_lines(records)])
+
+
+def timings(records: list[Record]) -> str:
     """A Markdown table for each device and group."""
     lines = []
     for (device, group), members in _grouped(records, "device", "group").items():
@@ -38,9 +43,14 @@ def table(records: list[Record]) -> str:
                 answer = f"{r['answer']:.5g}" + ("" if r["agrees"] else " DISAGREES")
                 cells = [r["size"], r["contender"], _short(r["work"] / r["seconds"]), ratio]
                 cells += [f"{r['seconds'] * 1e3:.1f}", f"{r['compile_seconds']:.1f}", peak]
-                lines.append("| " + " | ".join([*cells, f"{answer} {r['extra']}".strip()]) + " |")
+                lines.append(markdown_row(*cells, f"{answer} {r['extra']}".strip()))
         lines.append("")
-    return "\n".join(lines + _crossover_lines(records))
+    return "\n".join(lines)
+
+
+def markdown_row(*cells: str) -> str:
+    """One line of a Markdown table."""
+    return "| " + " | ".join(cells) + " |"
 
 
 def crossovers(records: list[Record]) -> dict[tuple[str, str, str], float | None]:

@@ -10,7 +10,7 @@ import numpy as np
 import jaxsamp as js
 from benchmarks import models, peers
 from benchmarks.filters import log_likelihood
-from benchmarks.harness import Case, Run, jitted, keys
+from benchmarks.harness import Case, Jitted, Run, jitted, keys
 from jaxsamp.distributions import Binomial, Gamma, Poisson
 
 
@@ -40,30 +40,32 @@ def exact_binomial(key: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
     return Binomial(n, p).sample(key)
 
 
+MEASLES, WEEKS = models.measles(exact_binomial), 42
+
+
+def pomp_measles(runs: int, size: int) -> Jitted:
+    from pypomp.random import fast_binomial
+
+    problem = models.measles(fast_binomial, np.float32)
+    return jitted(peers.pomp_filter(problem, MEASLES.data(WEEKS), size), keys(runs))
+
+
 def measles_case(runs: int, size: int) -> Case:
-    ours, many = models.measles(exact_binomial), keys(runs)
-    on_jax = models.measles(jax.random.binomial, np.float32)
+    on_jax, many = models.measles(jax.random.binomial, np.float32), keys(runs)
 
     def batch(problem: models.Problem) -> Run:
-        one = log_likelihood(problem, ours.data(42), size)
+        one = log_likelihood(problem, MEASLES.data(WEEKS), size)
         return lambda: js.map_runs(lambda key: one(key, problem.params), many)
 
-    def pomp() -> Run:
-        from pypomp.random import fast_binomial
-
-        return jitted(
-            peers.pomp_filter(models.measles(fast_binomial, np.float32), ours.data(42), size), many
-        )
-
     contenders = {
-        "jaxsamp map_runs": lambda: batch(ours),
+        "jaxsamp map_runs": lambda: batch(MEASLES),
         "our filter on jax.random.binomial": lambda: batch(on_jax),
-        "pypomp, approximate draws": pomp,
+        "pypomp, approximate draws": lambda: pomp_measles(runs, size),
     }
     return Case(
         "filter, measles",
         f"{runs} x {size:,}",
-        runs * size * 42,
+        runs * size * WEEKS,
         "particle-steps",
         contenders,
         tolerance=2,
