@@ -5,12 +5,12 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
-from scipy import stats
+
+from benchmarks.exact import assert_follows, kalman, slope  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 
@@ -34,20 +34,6 @@ def assert_likelihood(log_estimates, expected, bias=1e-3):
     """The exponentials of independent estimates are unbiased."""
     assert np.std(log_estimates) < 2, "too noisy to tell"
     assert_mean(np.exp(np.asarray(log_estimates, float) - expected), 1.0, bias)
-
-
-def assert_follows(draws, distribution):
-    """Independent draws pass a goodness-of-fit test against a frozen SciPy distribution."""
-    draws = np.asarray(draws).ravel()
-    if not hasattr(distribution, "pmf"):
-        assert stats.kstest(draws.astype(float), distribution.cdf).pvalue > 1e-4
-        return
-    levels = np.concatenate([[1e-4, 1e-3], np.linspace(0.01, 0.99, 60), [0.999, 0.9999]])
-    edges = np.unique(distribution.ppf(levels))
-    edges = edges[distribution.sf(edges) > 1e-5]
-    expected = len(draws) * np.diff(np.concatenate([[0], distribution.cdf(edges), [1]]))
-    seen = np.bincount(np.searchsorted(edges, draws), minlength=len(expected))
-    assert stats.chisquare(seen, expected).pvalue > 1e-4
 
 
 def assert_posterior(chains, expected, reference_error=0.0):
@@ -75,43 +61,6 @@ def _key_data(seed, count):
     return np.asarray(jax.random.key_data(jax.random.split(jax.random.key(seed), count)))
 
 
-def kalman(ys, move, noise, look, error, mean, cov, inputs=None):
-    """The Kalman filter and smoother of x' = move x + u + N(0, noise), y = look x + N(0, error)."""
-    move, noise, look, error, cov = (np.atleast_2d(m) for m in (move, noise, look, error, cov))
-    mean, ys = np.atleast_1d(mean).astype(float), np.asarray(ys, float).reshape(len(ys), -1)
-    steps, filtered, predicted = [], [(mean, cov)], []
-    for t, y in enumerate(ys):
-        mean = move @ mean + (0 if inputs is None else inputs[t])
-        cov = move @ cov @ move.T + noise
-        predicted.append((mean, cov))
-        seen = ~np.isnan(y)
-        steps.append(0.0)
-        if seen.any():
-            spread = look[seen] @ cov @ look[seen].T + error[np.ix_(seen, seen)]
-            steps[-1] = stats.multivariate_normal.logpdf(y[seen], look[seen] @ mean, spread)
-            gain = cov @ look[seen].T @ np.linalg.inv(spread)
-            mean, cov = mean + gain @ (y[seen] - look[seen] @ mean), cov - gain @ spread @ gain.T
-        filtered.append((mean, cov))
-    smoothed = [filtered[-1]]
-    for (m, c), (ahead, ahead_cov) in zip(filtered[-2::-1], predicted[::-1], strict=True):
-        gain = c @ move.T @ np.linalg.pinv(ahead_cov)
-        later, later_cov = smoothed[0]
-        smoothed.insert(
-            0, (m + gain @ (later - ahead), c + gain @ (later_cov - ahead_cov) @ gain.T)
-        )
-
-    def moments(pairs):
-        return np.squeeze([m for m, _ in pairs]), np.squeeze([np.diag(c) for _, c in pairs])
-
-    return SimpleNamespace(
-        log_likelihood=sum(steps),
-        steps=np.array(steps),
-        filtered=moments(filtered[1:]),
-        smoothed=moments(smoothed[1:]),
-        initial=moments(smoothed[:1]),
-    )
-
-
 def forward(first, moves, likelihoods):
     """A hidden Markov model's log-likelihood and filtered probabilities."""
     total, rows, belief = 0.0, [], np.asarray(first)
@@ -120,10 +69,6 @@ def forward(first, moves, likelihoods):
         total += np.log(belief.sum())
         rows.append(belief := belief / belief.sum())
     return total, np.array(rows)
-
-
-def slope(fn, at, step=1e-5):
-    return (fn(at + step) - fn(at - step)) / (2 * step)
 
 
 def python(code, *args, **options):
