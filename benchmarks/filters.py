@@ -39,6 +39,7 @@ def filter_case(
     length: int = LENGTH,
     others: tuple[str, ...] = (),
     resampler: str = "systematic",
+    ess_threshold: float = 1,
     wide: bool = False,
     quick: bool = False,
 ) -> Case:
@@ -47,7 +48,9 @@ def filter_case(
     def ours(batch: Callable[[Callable[..., Any]], Run]) -> Builder:
         def build() -> Run:
             problem = make()
-            one = log_likelihood(problem, data(problem), size, resampler=resampler)
+            one = log_likelihood(
+                problem, data(problem), size, resampler=resampler, ess_threshold=ess_threshold
+            )
             return batch(lambda key: one(key, problem.params))
 
         return build
@@ -107,6 +110,15 @@ def cases(large: bool) -> Iterator[Case]:
             size,
             others=others,
             quick=runs * size == 1024,
+        )
+    for runs, size in [(128, 1024), (1, 131_072)] + [(4096, 1024)] * large:
+        yield filter_case(
+            "filter, default threshold",
+            lambda: models.VOLATILITY,
+            runs,
+            size,
+            others=pomp,
+            ess_threshold=0.5,
         )
     for name, make in {
         "growth": lambda: models.GROWTH,
