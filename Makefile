@@ -3,8 +3,10 @@ VENV ?= .venv
 # Extra requirements, such as PINS="jax==0.10.2".
 PINS ?=
 BIN = $(VENV)/bin
+# The build of JAX for `gpu-check`.
+ACCELERATOR_JAX ?= "jax[cuda13]"
 
-.PHONY: demo test lint docs wheel benchmark
+.PHONY: demo test lint docs wheel benchmark benchmark-tricks gpu-count gpu-check
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/demo.py
@@ -32,6 +34,22 @@ wheel: $(VENV)/has-dev
 
 benchmark: $(VENV)/has-peers
 	$(BIN)/python -m benchmarks $(ARGS)
+
+benchmark-tricks: $(VENV)/has-peers
+	$(BIN)/python -m benchmarks.ablation $(ARGS)
+
+# Needs no GPU, but 4 GB of CUDA libraries. The compiler of JAX 0.11.2 crashes with no device.
+gpu-count:
+	$(MAKE) -s .venv-gpu-count/has-peers VENV=.venv-gpu-count PYTHON=python3.13 PINS='"jax[cuda13]==0.12.2"'
+	JAX_PLATFORMS=cpu .venv-gpu-count/bin/python -m benchmarks.gpu_count $(ARGS)
+
+gpu-check: .venv-gpu-check/ready
+	.venv-gpu-check/bin/python -m benchmarks.gpu_check $(ARGS)
+
+.venv-gpu-check/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q -e . $(ACCELERATOR_JAX) $(PINS)
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
