@@ -4,6 +4,7 @@ On a CPU, XLA vectorises only an array's last axis, and `vmap` puts the batch fi
 a few groups or a short vector then runs up to ten times slower than it need.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxsamp._device import tricks
+from jaxsamp._device import short_axes, tricks
 from jaxsamp.core.trees import is_float
 
 # A last axis of this length vectorises well.
@@ -78,12 +79,7 @@ def _evaluate(jaxpr: Any, inputs: list[Value], size: int, inline: set[str]) -> l
 
 def _apply(equation: Any, inputs: list[Value], size: int) -> list[Value]:
     primitive, arrays = equation.primitive, [x for x, _ in inputs]
-
-    def bind(*arrays: Any) -> list[Any]:
-        with equation.ctx.manager:
-            result = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
-        return list(result) if primitive.multiple_results else [result]
-
+    bind = functools.partial(short_axes.bind, equation)
     if not any(batched for _, batched in inputs):
         return [(x, False) for x in bind(*arrays)]
     if primitive.name in _ELEMENTWISE:  # the rule of `vmap` would move the batch to the front

@@ -29,6 +29,7 @@ ACCELERATOR = frozenset(
         "online_logsumexp",
         "polynomial_sine",
         "unroll",
+        "unroll_short_axes",
         "windowed_prefix_sum",
     }
 )

@@ -76,7 +76,7 @@ class _Job(NamedTuple):
     def objects(self) -> list[Any]:
         return [x for x in self.others if x is not None and is_opaque(x)]
 
-    def with_objects(self, describe: Callable[[Any], Hashable]) -> "_Job":
+    def with_objects(self, describe: Callable[[Any], Any]) -> "_Job":
         """The job as the key of a cache."""
         others = (describe(x) if x is not None and is_opaque(x) else x for x in self.others)
         return self._replace(others=tuple(others))

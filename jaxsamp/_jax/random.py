@@ -172,7 +172,8 @@ def _fill(key: Key, shape: Shape, dtype: Any, transform: Callable[..., Any]) -> 
         "fused_noise"
     ):  # a pair is made twice, by the kernels that use it, and not stored
         index = positions(shape)
-        return jnp.where(index < half, *pairs(*key_words(key), index % max(half, 1)))
+        first, second = pairs(*key_words(key), index % max(half, 1))
+        return jnp.where(index < half, first, second)
     given = *key_words(key), lax.iota(jnp.uint32, half)
     if 2 < size < _SHORT and tricks.uses("flat_short_noise"):
         # Fused with the hash, the broadcasts would leave it scalar.

@@ -200,7 +200,7 @@ class Tape:
     def play(self, objects: list[Any]) -> Fingerprint | None:
         """Trace the calls on the objects of a new call of the program, or None if that fails."""
         avals = [x for _, _, given in self.calls for kind, x in given if kind == "array"]
-        outcomes: list[Hashable] = []
+        outcomes: list[Any] = []
 
         def calls(*arrays: jax.Array) -> list[Any]:
             known, supply, outputs = list(objects), iter(arrays), []

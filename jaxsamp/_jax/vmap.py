@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxsamp._device import batch_last
+from jaxsamp._device import batch_last, short_axes, tricks
 from jaxsamp._jax.gradients import refuse_gradient
 from jaxsamp._jax.programs import Program
 from jaxsamp.core.trees import PyTree, describe_row
@@ -15,8 +15,15 @@ from jaxsamp.core.trees import PyTree, describe_row
 def fast_vmap(fn: Callable[..., PyTree], size: int, *rows: PyTree) -> PyTree:
     """`jax.vmap(fn, axis_size=size)(*rows)`."""
     program = Program(fn, *describe_row(rows))
+
+    def one(row: PyTree) -> PyTree:
+        if not tricks.uses("unroll_short_axes"):
+            return program(program.captured, row)
+        inputs = [*program.captured, *jax.tree.leaves(row)]
+        return program.arrange(short_axes.evaluate(program.jaxpr, inputs))
+
     if not batch_last.is_faster(program.equations()):
-        return jax.vmap(program, (None, 0), axis_size=size)(program.captured, rows)
+        return jax.vmap(one, axis_size=size)(rows)
     inputs = [(x, False) for x in program.captured] + [(x, True) for x in jax.tree.leaves(rows)]
     return program.arrange(batch_last.evaluate(program.jaxpr, inputs, size, {"jit"}))
 

@@ -67,7 +67,7 @@ def particle_filter(
     length = leading_size(observations, "observations")
     if num_rows is not None:
         num_rows = _as_num_rows(num_rows, length)
-    run = functools.partial(run_filter, key, settings, params)
+    run: Callable[..., Any] = functools.partial(run_filter, key, settings, params)
     whole = functools.partial(run, observations, inputs, record, start, num_rows, None)
     if is_tracing() or length * settings.num_particles <= 4 * _PIECE:
         return whole()[0]

@@ -19,6 +19,7 @@ from jaxsamp.core.arrays import as_floats
 from jaxsamp.core.trees import PyTree, first_row, select
 from jaxsamp.smc.engine import Cloud, Collector, Step
 from jaxsamp.smc.genealogy import Lineage, Windows, error_of_mean
+from jaxsamp.smc.selection import if_resampling
 from jaxsamp.weights.errors import own_variance
 from jaxsamp.weights.logspace import Weights, weighted_moments
 from jaxsamp.weights.sample import WeightedSample
@@ -90,19 +91,12 @@ class Monitor(Collector):
 
     def update(self, memory: Memory, step: Step) -> tuple[Memory, Report]:
         cloud, (mean, variance) = step.new, weighted_moments(step.new.weights, step.new.particles)
+        memory = if_resampling(step.selection.is_resampled, lambda: _descend(memory, step), memory)
         step, *moments = lax.stop_gradient((step, mean, variance))
-        weights, selection = step.new.weights, step.selection
-        information = jnp.where(selection.is_resampled, _information(step.old.weights), 0)
-        whole = memory.whole.advance(selection)
-        recent = memory.recent_variance * jnp.exp(-_FADING * jnp.minimum(information, 1))
-        parts = memory.pull, step.parents, step.new.particles, *moments
-        memory = Memory(
-            whole,
-            None if memory.since_start is None else memory.since_start.advance(selection),
-            memory.lineage.advance(selection, information),
-            jax.tree.map(lambda *part: _pull(step, *part), *parts),
-            recent + whole.running - memory.whole.running,
-            memory.log_likelihood + cloud.weights.log_total,
+        weights, parts = step.new.weights, (memory.pull, step.parents, step.new.particles, *moments)
+        memory = memory._replace(
+            pull=jax.tree.map(lambda *part: _pull(step, *part), *parts),
+            log_likelihood=memory.log_likelihood + cloud.weights.log_total,
         )
 
         def error(particles: jax.Array, mean: jax.Array) -> jax.Array:
@@ -117,6 +111,20 @@ class Monitor(Collector):
             _is_lost(memory, weights),
             first_row(step.new.particles),
         )
+
+
+def _descend(memory: Memory, step: Step) -> Memory:
+    """The memory after a step's selection."""
+    selection, old = step.selection, lax.stop_gradient(step.old.weights)
+    information = jnp.where(selection.is_resampled, _information(old), 0)
+    whole = memory.whole.advance(selection)
+    recent = memory.recent_variance * jnp.exp(-_FADING * jnp.minimum(information, 1))
+    return memory._replace(
+        whole=whole,
+        since_start=memory.since_start and memory.since_start.advance(selection),
+        lineage=memory.lineage.advance(selection, information),
+        recent_variance=recent + (whole.running - memory.whole.running),
+    )
 
 
 def _information(weights: Weights) -> jax.Array:

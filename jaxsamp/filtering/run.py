@@ -106,7 +106,7 @@ def run_filter(
 
     def attempt() -> tuple[tuple[FilterResult, Windows], jax.Array]:
         rows = _padded_rows(observations, inputs, num_rows)
-        monitor = Monitor(record, start and _resumed(start, since_start))
+        monitor = Monitor(record, None if start is None else _resumed(start, since_start))
         likelihood, run = _scan(
             key, settings.in_order(), params, rows, {"monitor": monitor}, start, num_rows
         )

@@ -1,7 +1,8 @@
 """When a cloud is resampled, and which ancestors it goes on from."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,8 @@ from jaxsamp.weights.resampling import (
     offspring_ends,
 )
 
+T = TypeVar("T")
+
 
 class Selection(NamedTuple):
     """Where each particle of the next cloud comes from."""
@@ -29,7 +32,7 @@ class Selection(NamedTuple):
     ancestors: jax.Array
     log_weights: jax.Array
     """What each particle weighs before it moves. They are normalised, at least on average."""
-    is_resampled: jax.Array
+    is_resampled: bool | jax.Array
     ends: jax.Array | None
     """If the ancestors are in order, the cumulative number of offspring of the old particles."""
 
@@ -52,13 +55,11 @@ class Resampling(Struct):
         same = jnp.arange(size, dtype=jnp.int32)
         unchanged = same, same + 1 if self.in_order else None
         if self.always is False:
-            return Selection(same, own, jnp.array(False), unchanged[1])
+            return Selection(same, own, False, unchanged[1])
         if log_twist is not None:
             weights = normalize(lax.stop_gradient(jnp.where(own == -jnp.inf, own, own + log_twist)))
         weights, threshold = lax.stop_gradient(weights), self.ess_threshold
-        due = (
-            jnp.array(True) if self.always else (weights.ess < threshold * size) | (threshold >= 1)
-        )
+        due = self.always or (weights.ess < threshold * size) | (threshold >= 1)
 
         def choose() -> tuple[jax.Array, jax.Array | None]:
             given = self.resampler, clone_keys(noise), weights, size
@@ -67,16 +68,23 @@ class Resampling(Struct):
             ends = jnp.where(due, offspring_ends(*given), same + 1)
             return owners(ends, size), ends
 
-        if self.always is None and tricks.uses("skip_resampling"):
-            indices, ends = lax.cond(any_in_batch(due), choose, lambda: unchanged)
-        else:
-            indices, ends = choose()
+        indices, ends = if_resampling(due, choose, unchanged)
         # A child keeps the derivative of its ancestor's weight (Ścibior and Wood, 2021).
         reset = tangent_only(take(own, indices)) - math.log(size)
         if log_twist is not None:
             reset += weights.log_total - lax.stop_gradient(take(log_twist, indices))
             reset = jnp.where(weights.status == 0, reset, weights.log_total_or_mark)
         return Selection(indices, jnp.where(due, reset, own), due, ends)
+
+
+def if_resampling(due: Any, work: Callable[[], T], unchanged: T) -> T:
+    """`work()`, which has to give `unchanged` unless resampling is `due`."""
+    if isinstance(due, bool):
+        return work() if due else unchanged
+    # A GPU would make the host wait for the branch, and in a large batch some run is always due.
+    if not tricks.uses("skip_resampling"):
+        return work()
+    return lax.cond(any_in_batch(due), work, lambda: unchanged)
 
 
 def as_resampling(resampler: Any, ess_threshold: Any) -> Resampling:
