@@ -119,7 +119,7 @@ def test_a_log_density_is_never_nan_or_plus_infinity(cls, dtype):
     assert found.dtype == dtype
     assert np.all(found < np.inf), np.transpose([*params, x, found])[~(found < np.inf)][:5]
 
-    # XLA rewrites a division by a number that a whole array shares.
+    # Every set of parameters against some of the values, and against the infinities.
     ends = [-np.inf, np.inf] * (x.dtype == dtype)
     values = np.concatenate([x[:60], np.array(ends, x.dtype)])
     table = np.asarray(cls(*(p[:, None] for p in params)).log_prob(values[None]))
@@ -131,6 +131,10 @@ def test_a_log_density_is_never_nan_or_plus_infinity(cls, dtype):
         known = (np.abs(terms).sum(0) < 1e300) & (np.abs(expected) < np.finfo(dtype).max / 100)
         close = np.abs(found - expected) <= error + 1e-3 * (1 + np.abs(expected))
         assert np.all(close[known]), np.transpose([*params, x, found, expected])[known & ~close][:5]
+
+
+def test_a_constant_scale_whose_reciprocal_underflows():
+    assert jax.jit(lambda x: d.Normal(0, 3e38).log_prob(x))(np.full(4, np.inf)).max() == -np.inf
 
 
 def test_vectors_and_categories_at_the_extremes(dtype):
