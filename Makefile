@@ -6,12 +6,15 @@ BIN = $(VENV)/bin
 # The build of JAX for `gpu-check`.
 ACCELERATOR_JAX ?= "jax[cuda13]"
 
-.PHONY: demo test lint docs wheel benchmark benchmark-tricks gpu-count gpu-check
+.PHONY: demo test test-all lint docs wheel benchmark benchmark-tricks gpu-count gpu-check
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q -m "not slow"
+
+test-all: $(VENV)/has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q
 
 lint: $(VENV)/has-dev

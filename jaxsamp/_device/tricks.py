@@ -24,6 +24,7 @@ CPU = frozenset(
 ACCELERATOR = frozenset(
     {
         "compact_retries",
+        "flat_gather",
         "fused_noise",
         "inline_threefry",
         "online_logsumexp",

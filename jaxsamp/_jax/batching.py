@@ -22,6 +22,7 @@ from jaxsamp._jax.programs import Program, configuration, is_tracing
 from jaxsamp._jax.random import as_threefry
 from jaxsamp._jax.retracing import trace_afresh
 from jaxsamp.core.arrays import as_count, as_rows, leading_size
+from jaxsamp.core.resolution import require_resolved_floats
 from jaxsamp.core.trees import PyTree, describe_row
 
 # On a CPU, arrays of this many elements stay in cache and still hide the cost of each operation.
@@ -50,7 +51,8 @@ def map_runs(
     if not callable(fn):
         raise TypeError(f"map_runs takes a function first, and got {type(fn).__name__}.")
     args = tuple(
-        as_rows(arg, f"Argument {i + 1} of map_runs", _FIX) for i, arg in enumerate(batched_args)
+        as_rows(arg, f"Argument {i + 1} of map_runs", _FIX, require_resolved_floats)
+        for i, arg in enumerate(batched_args)
     )
     num_runs = leading_size(args, "The arguments of map_runs", _FIX)
     args = jax.tree.map(_batchable, args)

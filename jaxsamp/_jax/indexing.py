@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxsamp._device.gather import plain_gather
 from jaxsamp._device.prefix_sum import MAX_COUNT, prefix_sum, term_type
 from jaxsamp.core.trees import PyTree
 
@@ -30,11 +31,7 @@ def true_indices(flags: jax.Array, size: int) -> jax.Array:
 
 def take(tree: PyTree, indices: jax.Array) -> PyTree:
     """Rows of every leaf, at indices that are known to be in bounds."""
-
-    def rows(leaf: jax.Array) -> jax.Array:
-        return leaf.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-    return jax.tree.map(lambda leaf: rows(jnp.asarray(leaf)), tree)
+    return jax.tree.map(lambda leaf: plain_gather(jnp.asarray(leaf), indices), tree)
 
 
 def put(array: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:

@@ -1,6 +1,5 @@
 """Turning what users hold into arrays, and saying what is wrong when that cannot be done."""
 
-import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -72,17 +71,9 @@ def as_arrays(tree: PyTree, name: str = "the value", check: Check | None = None)
     return jax.tree.map(convert, tree, is_leaf=is_numbers)
 
 
-def as_data(tree: PyTree, name: str, discrete: bool = False) -> PyTree:
-    """`as_arrays`, for values whose variation must survive. `discrete` ones keep their integers."""
-
-    def check(array: np.ndarray, name: str) -> None:
-        if not discrete or array.dtype.kind == "f":
-            require_resolved(array, name)
-
-    return as_arrays(tree, name, check)
-
-
-def as_rows(tree: PyTree, name: str, fix: str = _ADD_AXIS, in_time: bool = False) -> PyTree:
+def as_rows(
+    tree: PyTree, name: str, fix: str = _ADD_AXIS, check: Check = require_resolved
+) -> PyTree:
     """A pytree of data that share a leading axis. A list, or a tuple of numbers, holds rows."""
 
     def is_rows(node: Any) -> bool:
@@ -95,7 +86,7 @@ def as_rows(tree: PyTree, name: str, fix: str = _ADD_AXIS, in_time: bool = False
             return {part: convert([row[part] for row in leaf]) for part in leaf[0]}
         if isinstance(leaf, list) and leaf and all(isinstance(row, jax.Array) for row in leaf):
             return jnp.stack(leaf)
-        return as_array(leaf, name, functools.partial(require_resolved, in_time=in_time))
+        return as_array(leaf, name, check)
 
     rows = jax.tree.map(convert, tree, is_leaf=is_rows)
     leading_size(rows, name, fix)

@@ -36,6 +36,17 @@ def require_resolved(array: np.ndarray, name: str, in_time: bool = False) -> Non
             raise ValueError(_message(name, centre[column], variation[column], array.dtype))
 
 
+def require_resolved_series(array: np.ndarray, name: str) -> None:
+    """`require_resolved`, for rows in time."""
+    require_resolved(array, name, in_time=True)
+
+
+def require_resolved_floats(array: np.ndarray, name: str) -> None:
+    """`require_resolved`, where integers stay integers, as counts and seeds do."""
+    if array.dtype.kind == "f":
+        require_resolved(array, name)
+
+
 def _some_rows(table: np.ndarray) -> np.ndarray:
     if len(table) > _WINDOWS * _WINDOW and (gaps := np.isnan(table)).any():
         table = table[~gaps.all(1)] if not gaps.all() else table[:1]
@@ -65,7 +76,7 @@ def _only_flickers(table: np.ndarray) -> np.ndarray:
 
 def _message(name: str, centre: float, variation: float, dtype: np.dtype) -> str:
     spacing = np.spacing(np.float32(abs(centre)))
-    exact = " If they are seeds or counts that stay integers, pass them through jnp.asarray."
+    exact = " If they are counts that stay integers, pass them through jnp.asarray."
     return (
         f"float32 cannot resolve {name}: values near {centre:.9g} vary by about {variation:.2g}, "
         f"and float32 rounds them to steps of {spacing:.2g}. Centre them, by subtracting one "

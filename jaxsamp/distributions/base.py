@@ -11,7 +11,8 @@ from jaxsamp._jax import random
 from jaxsamp._jax.compiled import compiled
 from jaxsamp._jax.random import Key, Shape, as_key, split_key
 from jaxsamp._jax.user_code import as_optional_function
-from jaxsamp.core.arrays import as_arrays, as_data, as_floats, as_shape
+from jaxsamp.core.arrays import as_arrays, as_floats, as_shape
+from jaxsamp.core.resolution import require_resolved, require_resolved_floats
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.core.trees import PyTree, is_float
 
@@ -62,7 +63,7 @@ class Builtin(Struct):
 
     def log_prob(self, x: Any) -> jax.Array:
         """The log density or log mass of each component of `x`."""
-        x = as_data(x, "x", discrete=not self.has_rsample)
+        x = as_arrays(x, "x", require_resolved if self.has_rsample else require_resolved_floats)
         _refuse_square(self, jnp.shape(x))
         return _log_prob(self, x)
 

@@ -1,5 +1,6 @@
 """The categorical distribution."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax import lax
 from jaxsamp._jax.random import Shape
 from jaxsamp._jax.taint import marked
 from jaxsamp.core.arrays import as_floats
+from jaxsamp.core.struct import static
 from jaxsamp.distributions.base import FromNoise, guard, is_positive
 
 # Up to this many values, unrolled comparisons beat a search.
@@ -19,8 +21,8 @@ _FEW = 16
 class Categorical(FromNoise):
     """One of 0, ..., K - 1, given `probs` or `logits` along the last axis, normalised or not."""
 
-    probs: jax.Array
-    logits: jax.Array
+    _given: jax.Array
+    _is_log: bool = static()
 
     has_rsample = False
 
@@ -30,28 +32,43 @@ class Categorical(FromNoise):
         (given,) = as_floats(logits if probs is None else probs)
         if given.shape[-1:] in ((), (0,)):
             raise ValueError(f"Categorical needs an axis of values, and got shape {given.shape}.")
-        if probs is None:
-            logits = jax.nn.log_softmax(given)
-            self._set(probs=jnp.exp(logits), logits=logits)
-        else:
-            probs = jnp.where(given < 0, jnp.nan, given)
-            probs *= jnp.where(probs.max(-1, keepdims=True) > 2.0**64, 2.0**-64, 1)  # a finite sum
-            probs /= probs.sum(-1, keepdims=True)
-            logs = jnp.log(jnp.where(probs == 0, 1, probs))
-            self._set(probs=probs, logits=jnp.where(probs == 0, -jnp.inf, logs))
+        self._set(_given=given, _is_log=probs is None)
 
     @property
     def shape(self) -> Shape:
-        return self.probs.shape[:-1]
+        return self._given.shape[:-1]
+
+    @property
+    def probs(self) -> jax.Array:
+        """The probabilities, which add up to one."""
+        weights = self._weights(self._given, self._given.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True)
+
+    @property
+    def logits(self) -> jax.Array:
+        """The logs of the probabilities."""
+        if self._is_log:
+            return jax.nn.log_softmax(self._given)
+        probs = self.probs
+        return jnp.where(probs == 0, -jnp.inf, jnp.log(jnp.where(probs == 0, 1, probs)))
+
+    def _weights(self, given: jax.Array, largest: jax.Array) -> jax.Array:
+        """Multiples of the probabilities that have a finite sum."""
+        if self._is_log:
+            return jnp.exp(given - lax.stop_gradient(largest))
+        return jnp.where(given < 0, jnp.nan, given) * jnp.where(largest > 2.0**64, 2.0**-64, 1)
 
     def from_noise(self, noise: jax.Array) -> jax.Array:
         # Both running sums are flat across a zero, and the level is below the total.
-        probs = lax.stop_gradient(self.probs)
-        if probs.shape[-1] <= _FEW:
-            *sums, total = itertools.accumulate(jnp.unstack(probs, axis=-1))
+        given = lax.stop_gradient(self._given)
+        if given.shape[-1] <= _FEW:
+            columns = jnp.unstack(given, axis=-1)
+            largest = functools.reduce(jnp.maximum, columns)
+            *sums, total = itertools.accumulate(self._weights(x, largest) for x in columns)
             level = noise * total
             index = sum((part <= level for part in sums), jnp.zeros(level.shape, int))
         else:
+            probs = lax.stop_gradient(self.probs)
             table = lax.cummax(jnp.where(probs > 0, probs.cumsum(-1), 0), probs.ndim - 1)
             total = table[..., -1]
             search = jnp.vectorize(
@@ -61,8 +78,7 @@ class Categorical(FromNoise):
         return marked(is_positive(total), index)
 
     def _log_prob(self, x: jax.Array) -> jax.Array:
-        index = jnp.clip(x, 0, self.probs.shape[-1] - 1).astype(int)
-        chosen = jnp.vectorize(lambda logits, i: logits[i], signature="(k),()->()")(
-            self.logits, index
-        )
-        return guard(chosen, x, index == x, ~jnp.isnan(self.logits[..., 0]))
+        logits = self.logits
+        index = jnp.clip(x, 0, logits.shape[-1] - 1).astype(int)
+        chosen = jnp.vectorize(lambda logits, i: logits[i], signature="(k),()->()")(logits, index)
+        return guard(chosen, x, index == x, ~jnp.isnan(logits[..., 0]))

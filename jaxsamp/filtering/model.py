@@ -13,6 +13,7 @@ from jaxsamp._jax.taint import checked
 from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_arrays, as_count, as_rows, leading_size, require_like
 from jaxsamp.core.hints import require_arguments
+from jaxsamp.core.resolution import require_resolved_series
 from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.struct import Struct
 from jaxsamp.core.tables import has_missing_flags, require_one_timeline
@@ -91,14 +92,14 @@ def as_problem(
     if callable(observations):
         raise TypeError("observations is a function. Are two of the arguments swapped?")
     require_one_timeline(observations=observations, inputs=inputs)
-    observations = as_rows(observations, "observations", _FIX_ROWS, in_time=True)
+    observations = as_rows(observations, "observations", _FIX_ROWS, require_resolved_series)
     length = as_count(leading_size(observations, "observations"), "The number of observations")
     if inputs is not None:
         if any(map(has_missing_flags, jax.tree.leaves(inputs))):
             raise ValueError(
                 "A boolean column of inputs has NA, which would count as True: fill it."
             )
-        inputs = as_rows(inputs, "inputs", in_time=True)
+        inputs = as_rows(inputs, "inputs", check=require_resolved_series)
         if (given := leading_size(inputs, "inputs")) != length:
             raise ValueError(f"inputs has {given} rows, and needs one for each of {length} steps.")
     return as_arrays(params, "params"), observations, inputs

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxsamp._device import tricks
+from jaxsamp._device.gather import gather
 from jaxsamp._jax.gradients import long_scan
-from jaxsamp._jax.indexing import take
 from jaxsamp._jax.random import Key, clone_keys, step_keys
 from jaxsamp.core.status import first_failed
 from jaxsamp.core.trees import PyTree, select, strongly_typed
@@ -98,8 +98,9 @@ def step(
     twist = model.log_twist(row, cloud.particles)
     selection = resampling.select(noise.resampling, cloud.weights, twist)
     selection = model.condition(noise.resampling, row, cloud, selection)
-    is_moved = resampling.always is not False
-    parents = take(cloud.particles, selection.ancestors) if is_moved else cloud.particles
+    parents = cloud.particles
+    if selection.is_resampled is not False:
+        parents = jax.tree.map(lambda leaf: gather(leaf, selection.ancestors), parents)
     particles, log_potentials = model.move(clone_keys(noise.moving), row, parents)
     log_weights = _reweigh(selection.log_weights, log_potentials)
     return Step(row, cloud, selection, parents, Cloud(particles, normalize(log_weights)))

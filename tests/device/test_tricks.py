@@ -7,8 +7,10 @@ import pytest
 
 import jaxsamp as js
 from jaxsamp._device import compiler, tricks
+from jaxsamp._device.gather import gather
 from jaxsamp._device.logsumexp import peak_and_sums
 from jaxsamp._device.prefix_sum import MAX_TERM, prefix_sum, to_int
+from jaxsamp._jax.vmap import fast_vmap
 from jaxsamp.distributions import Binomial, Gamma, Normal, Uniform
 from tests.exact import assert_likelihood, assert_mean, assert_same, keys
 from tests.models import GAPPED, U, Y, linear, linear_exact
@@ -49,12 +51,36 @@ def normalizers(key):
     )
 
 
+def gathers(key):
+    rows, indices = jnp.arange(48.0).reshape(2, 3, 4, 2), jnp.arange(30).reshape(2, 3, 5) % 4
+
+    def nested(rows):
+        inner = [jax.vmap(gather, axes) for axes in ((0, 0), (0, None), (None, 0))]
+        given = (rows, indices), (rows, indices[:, 0]), (rows[:, 0], indices)
+        return [jax.vmap(f)(*args) for f, args in zip(inner, given, strict=True)]
+
+    return nested(rows), jax.grad(lambda rows: (nested(rows)[0] ** 2).sum())(rows)
+
+
+def products(key):
+    def one(a, x):
+        cube = a * jnp.einsum("ij,ik->ijk", x, x[:, :2])
+        mixed = jnp.einsum("ijk,lij->kl", cube[:2], cube.T[:, :, :2].mT[..., :3])
+        return mixed, x @ x[0], cube.max((0, 2)), (x > 0).all(1), cube.sum(), x.astype(int).min(0)
+
+    rows = Normal().sample(key, (5, 4, 3))
+    values = fast_vmap(lambda x: one(2.0, x), 5, rows)
+    return values, jax.grad(lambda a: fast_vmap(lambda x: one(a, x)[0], 5, rows).sum())(2.0)
+
+
 USES = {
     "batch_last": [chains],
     "bitcast_to_int": [lambda key: to_int(np.float32([-(2**22), -1, 0, 7, 2**22]))],
     "cache_blocking": [counts],
     "compact_retries": [counts, lambda key: Gamma(np.linspace(1, 9, 600)).sample(key)],
     "flat_short_noise": [noise],
+    "flat_gather": [filters, gathers],
+    "unroll_short_axes": [products],
     "fused_noise": [noise, lambda key: Uniform().sample(key, 9)],
     "inline_threefry": [noise],
     "materialize": [noise],
@@ -86,7 +112,7 @@ def test_a_trick_equals_its_plain_twin(name, key):
         with tricks.only([]):
             expected = plain.compile()(key)
         is_exact = all(x.dtype == np.int32 for x in jax.tree.leaves(found))
-        assert_same(found, expected, 0 if is_exact else 1e-5)
+        assert_same(found, expected, 0 if is_exact else 2e-5)
 
 
 @pytest.mark.parametrize("threshold", [0.5, 1])

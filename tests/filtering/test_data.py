@@ -1,7 +1,6 @@
 """Data as people hold it: with an index, and with more digits than float32 has."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -152,11 +151,9 @@ def test_log_prob_checks_values_but_not_parameters_or_counts():
     assert np.isfinite(Binomial(10**9, 0.5).log_prob(5 * 10**8 + np.arange(5))).all()
 
 
-def test_seeds_pass_as_the_message_says():
+def test_seeds_stay_integers():
     seeds = 20_270_101 + np.arange(4)
-    with pytest.raises(ValueError, match=r"jnp\.asarray"):
-        js.map_runs(lambda seed: seed, seeds)
-    assert js.map_runs(lambda seed: seed, jnp.asarray(seeds)).tolist() == seeds.tolist()
+    assert js.map_runs(lambda seed: seed, seeds).tolist() == seeds.tolist()
 
 
 def test_both_remedies_give_one_answer(key):

@@ -193,9 +193,10 @@ def test_each_numerical_failure_names_its_cause(key):
 
 
 @pytest.mark.parametrize("size", [1, 33, 1000])
-def test_an_outlier_is_no_failure(size, key):
+def test_an_outlier_leaves_the_numbers_finite(size, key):
     ys = [0, 1e6, 1e12, 0]
-    run = js.check(js.particle_filter(key, linear, 0.8, ys, num_particles=size))
+    run = js.particle_filter(key, linear, 0.8, ys, num_particles=size)
+    assert run.status == (js.Status.LOST_TRACK if size > 1 else js.Status.OK)
     assert run.log_likelihood == approx(-2e24, rel=1e-3)
     assert np.all((run.ess >= 1) & (run.ess <= size * 1.0001))
     assert run.final.particles.weights.sum() == approx(1)
