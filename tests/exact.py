@@ -1,5 +1,6 @@
 """Exact answers in float64, and comparisons whose tolerance is the Monte Carlo error."""
 
+import contextlib
 import functools
 import subprocess
 import sys
@@ -84,3 +85,19 @@ def output_of(process, seconds=240):
         process.kill()
     assert process.returncode == 0
     return output
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that grows whenever XLA compiles."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

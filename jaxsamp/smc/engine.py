@@ -1,5 +1,6 @@
 """The step that resamples, moves and weighs a cloud of particles, and its scan over the rows."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jaxsamp._device import tricks
 from jaxsamp._device.gather import gather
 from jaxsamp._jax.gradients import long_scan
+from jaxsamp._jax.indexing import take
 from jaxsamp._jax.random import Key, clone_keys, step_keys
 from jaxsamp.core.status import first_failed
 from jaxsamp.core.trees import PyTree, select, strongly_typed
@@ -101,16 +103,42 @@ def step(
     parents = cloud.particles
     if selection.is_resampled is not False:
         parents = jax.tree.map(lambda leaf: gather(leaf, selection.ancestors), parents)
+    before = selection.log_weights
+    if not resampling.always:  # with no resampling at all, a light particle may yet come back
+        least = -jnp.inf if resampling.always is False else _least_log_weight(before)
+        parents, before = _spare_derivatives(parents, before, least)
     particles, log_potentials = model.move(clone_keys(noise.moving), row, parents)
-    log_weights = _reweigh(selection.log_weights, log_potentials)
+    log_weights = _reweigh(before, log_potentials)
     return Step(row, cloud, selection, parents, Cloud(particles, normalize(log_weights)))
 
 
+def _least_log_weight(log_weights: jax.Array) -> float:
+    """A particle with less than this has no weight: it shows in no sum."""
+    return math.log(jnp.finfo(log_weights.dtype).eps / len(log_weights))
+
+
 def _reweigh(before: jax.Array, log_potentials: jax.Array) -> jax.Array:
-    """A particle too light to show in any sum drops out, where another would fail the run."""
+    """A particle with no weight drops out, where another would fail the run."""
     after = before + log_potentials.astype(before.dtype)
-    is_weightless = before < math.log(jnp.finfo(before.dtype).eps / len(before))
-    return jnp.where(is_weightless & is_mark(after), -jnp.inf, after)
+    return jnp.where((before < _least_log_weight(before)) & is_mark(after), -jnp.inf, after)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _spare_derivatives(parents: PyTree, log_weights: jax.Array, least: float) -> Any:
+    """Its arguments, unless they are differentiated: then particles with no weight are dropped.
+
+    One that ran away would put 0 * inf into the derivative, so the best one stands in for it.
+    """
+    return parents, log_weights
+
+
+@_spare_derivatives.defjvp
+def _drop_weightless(least: float, primals: Any, tangents: Any) -> Any:
+    def drop(parents: PyTree, log_weights: jax.Array) -> Any:
+        best = take(parents, jnp.argmax(log_weights))
+        return select(~(log_weights <= least), (parents, log_weights), (best, -jnp.inf))
+
+    return jax.jvp(drop, primals, tangents)
 
 
 def run(

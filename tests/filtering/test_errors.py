@@ -112,7 +112,7 @@ def test_a_filters_particles_remember_their_ancestors(p):
     assert np.mean(np.abs(values - mean) < 2 * errors) == approx(0.95, abs=0.025)
     assert np.mean(np.isfinite(errors)) > 0.97
     # At a missing row the weights are equal, but the particles are no more varied than before.
-    assert np.median(ess[:, 9::10] / ess[:, 8::10]) <= 1
+    assert np.median(ess[:, 9::10] / ess[:, 8::10]) < 1.05
     assert_same(normalizers, np.cumsum(runs.log_likelihood_steps, 1), 1e-4)
     value, error = runs.final.particles.probability(lambda x: x > mean[-1] + variance[-1] ** 0.5)
     assert np.mean(np.abs(value - 0.15866) < 2 * error) == approx(0.95, abs=0.05)

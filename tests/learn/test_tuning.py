@@ -7,7 +7,7 @@ from jax.tree_util import Partial
 
 import jaxsamp as js
 from jaxsamp.distributions import Categorical, MultivariateNormal, Normal, Poisson
-from tests.exact import assert_likelihood, assert_mean, kalman, keys, slope
+from tests.exact import assert_likelihood, assert_mean, compilations, kalman, keys, slope
 from tests.models import GAPPED, U, hidden, linear, volatility
 
 
@@ -54,9 +54,9 @@ def test_linear_gaussian_tuning_nears_the_locally_optimal_proposal(size, key):
     exact = kalman(new, move, noise, look, 0.01 * np.eye(size), np.zeros(size), np.eye(size))
     assert_likelihood(found, exact.log_likelihood)
     js.particle_filter(key, model, None, old, num_particles=9, proposal=tuned.proposal)
-    count = len(traces)
-    js.particle_filter(key, model, None, new, num_particles=9, proposal=tuned.proposal)
-    assert len(traces) == count
+    with compilations() as seen:
+        js.particle_filter(key, model, None, new, num_particles=9, proposal=tuned.proposal)
+    assert not seen
 
 
 def growth(observation):

@@ -1,6 +1,5 @@
 """Compiled, and never stale."""
 
-import contextlib
 import gc
 import pickle
 import weakref
@@ -19,7 +18,7 @@ from jax.tree_util import Partial
 import jaxsamp as js
 from jaxsamp._jax import compiled
 from jaxsamp.distributions import Custom, Normal
-from tests.exact import approx, assert_same, keys
+from tests.exact import approx, assert_same, compilations, keys
 from tests.models import Y, linear
 
 centre = 0.0
@@ -27,21 +26,6 @@ centre = 0.0
 
 def around_centre(x):
     return -((x - centre) ** 2) / 2
-
-
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def listen(event, duration, **_):
-        if event.endswith("backend_compile_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.fixture
