@@ -28,11 +28,6 @@ def test_linear_gaussian_tuning_nears_the_locally_optimal_proposal(size, key):
     rng = np.random.default_rng(size)
     move = 0.42 ** (1 + np.abs(np.subtract.outer(range(size), range(size))))
     noise, look = 0.7 * np.eye(size) + 0.3, np.eye(size) + 0.2 * rng.normal(size=(size, size))
-    traces = []
-
-    def observation(p, x, u):
-        traces.append(1)
-        return Normal(look @ x, 0.1)
 
     def optimal(p, x, u, y):
         rows = jnp.where(jnp.isnan(y)[:, None], 0, look) / 0.1
@@ -44,7 +39,7 @@ def test_linear_gaussian_tuning_nears_the_locally_optimal_proposal(size, key):
     model = js.StateSpaceModel(
         lambda p: Normal(jnp.zeros(size), 1),
         lambda p, x, u: MultivariateNormal(move @ x, noise),
-        observation,
+        lambda p, x, u: Normal(look @ x, 0.1),
     )
     old, new = np.array(jax.vmap(lambda k: js.simulate(k, model, None, 30).observations)(keys(2)))
     old[3], new[5], new[9, :2] = np.nan, np.nan, np.nan
