@@ -32,7 +32,7 @@ def log_likelihood(key: jax.Array, params: dict) -> jax.Array:
 
 phi, sigma = np.meshgrid(np.linspace(0.96, 0.998, 16), np.linspace(0.1, 0.3, 16))
 grid = {"mu": np.full(phi.size, -0.2), "phi": phi.ravel(), "sigma": sigma.ravel()}
-grid_key, repeat_key, band_key = jax.random.split(jax.random.key(0), 3)
+grid_key, best_key = jax.random.split(jax.random.key(0))
 
 start = time.perf_counter()
 surface = np.asarray(
@@ -42,18 +42,15 @@ seconds = time.perf_counter() - start
 
 # The largest of many noisy estimates leans high, so the best point is measured afresh.
 best = {name: values[surface.argmax()] for name, values in grid.items()}
-repeats = js.map_runs(lambda key: log_likelihood(key, best), jax.random.split(repeat_key, 32))
-estimates = js.WeightedSample(repeats, repeats)
-error = np.sqrt(1 / estimates.ess - 1 / len(repeats))
+run = js.check(js.particle_filter(best_key, model, best, returns, num_particles=16_384))
 
 print(f"{phi.size} filters of {NUM_PARTICLES} particles on {len(returns)} daily returns")
 print("best:", ", ".join(f"{name} = {value:.3f}" for name, value in best.items()))
-print(f"log-likelihood: {estimates.log_normalizer:.2f}, Monte Carlo error {error:.2f}")
+print(f"log-likelihood: {run.log_likelihood:.2f}, Monte Carlo error {run.log_likelihood_error:.2f}")
+print(f"typical Monte Carlo error of the log variance: {np.median(run.mean_error):.4f}")
 print(f"device: {jax.devices()[0].device_kind}")
 rate = phi.size * NUM_PARTICLES * len(returns) / seconds
 print(f"throughput: {rate / 1e6:.0f} million particle-steps a second, compilation included")
-
-run = js.check(js.particle_filter(band_key, model, best, returns, num_particles=4096))
 
 figure, axes = plt.subplot_mosaic("aac;bbc", figsize=(13, 5.5), layout="constrained")
 axes["a"].plot(returns, color="dimgrey", linewidth=0.4)
@@ -66,6 +63,7 @@ drop = surface.reshape(phi.shape) - surface.max()
 filled = axes["c"].contourf(phi, sigma, drop, np.arange(-40, 1, 4), extend="min")
 axes["c"].plot(best["phi"], best["sigma"], "r*", markersize=12)
 axes["c"].set(title="Log-likelihood, less its maximum", xlabel="phi", ylabel="sigma")
+axes["c"].locator_params(axis="x", nbins=4)
 figure.colorbar(filled)
 figure.savefig("demo.png", dpi=100)
 print("picture: demo.png")

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxsamp.core.extras import require
-from jaxsamp.core.status import check, hard_failure, require_one
+from jaxsamp.core.status import Status, check, hard_failure, require_one
 from jaxsamp.core.trees import PyTree, first_row, flatten, scalar_names
 from jaxsamp.weights.sample import WeightedSample
 
@@ -23,6 +23,9 @@ def states(
     result: Any, *, component: Pick | None = None, times: Any = None, ax: Any = None, **style: Any
 ) -> Any:
     """A filter's or a smoother's mean, with a band of two sds on either side.
+
+    For a filter, a darker band spans two Monte Carlo errors of the mean, or the whole of the first
+    band if it is wider. A dotted line marks the row at which a run failed or lost track.
 
     Args:
         result: from `particle_filter` or `smooth`.
@@ -37,16 +40,23 @@ def states(
     (line,) = ax.plot(times, mean, **style)
     spread = 2 * np.sqrt(variance)
     ax.fill_between(times, mean - spread, mean + spread, color=line.get_color(), alpha=0.2, lw=0)
+    if hasattr(result, "mean_error"):
+        error = np.minimum(2 * _column(result.mean_error, component), spread)
+        ax.fill_between(times, mean - error, mean + error, color=line.get_color(), alpha=0.45, lw=0)
+    _mark_failure(result, times, ax)
     ax.set_ylabel("state")
     return ax
 
 
 def ess(result: Any, *, times: Any = None, ax: Any = None, **style: Any) -> Any:
-    """A filter's effective sample size at each row, as a share of its particles."""
+    """A filter's ESS as a share of its particles, under its log-likelihood and error."""
     require_one(result)
     shares, ax = np.asarray(result.ess) / len(result.final.particles.log_weights), _axes(ax)
-    ax.plot(_times(times, shares), shares, **style)
-    ax.set(ylabel="ESS / particles", ylim=(0, 1.05))
+    times = _times(times, shares)
+    ax.plot(times, shares, **style)
+    _mark_failure(result, times, ax)
+    title = f"log-likelihood {result.log_likelihood:.2f} ± {result.log_likelihood_error:.2g}"
+    ax.set(ylabel="ESS / particles", ylim=(0, 1.05), title=title)
     return ax
 
 
@@ -103,6 +113,12 @@ def trace(fit: Any, *, objective: bool = False, ax: Any = None, **style: Any) ->
             ax.legend()
     ax.set(xlabel="step", ylabel="objective" if objective else "parameter")
     return ax
+
+
+def _mark_failure(result: Any, times: Any, ax: Any) -> None:
+    if (row := int(result.failed_step)) >= 0:
+        label = Status(int(result.status)).name
+        ax.axvline(np.asarray(times)[row], color="red", linestyle=":", label=label)
 
 
 def _axes(ax: Any) -> Any:

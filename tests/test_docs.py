@@ -56,6 +56,10 @@ def test_plots_draw_on_the_axes_given(key):
     np.testing.assert_allclose(
         [line.get_ydata() for line in ax.lines], [run.mean, run.ess / 50], 1e-6
     )
+    band = ax.collections[1].get_paths()[0].vertices[:, 1]
+    assert band.max() == pytest.approx((run.mean + 2 * run.mean_error).max())
+    assert f"± {run.log_likelihood_error:.2g}" in ax.get_title()
+    assert f"log_likelihood_error: {run.log_likelihood_error:.6g}" in str(run)
     with pytest.raises(ValueError, match="batch"):
         js.plot.ess(jax.vmap(lambda _: run)(keys(2)))
     with pytest.raises(ValueError, match="component"):

@@ -52,7 +52,8 @@ _MESSAGES = {
     ),
     Status.PARTLY_MISSING: (
         "an observation is partly missing, and its density cannot drop a component. "
-        "Return one log density for each component, or mark the whole row as missing"
+        "Return one log density for each component, give a Custom handles_missing=True, or mark "
+        "the whole row as missing"
     ),
     Status.INVALID_NUM_ROWS: "num_rows is negative or exceeds the number of observations",
     Status.BROKEN_ENVELOPE: (

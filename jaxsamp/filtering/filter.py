@@ -46,7 +46,7 @@ def particle_filter(
         params: any pytree, passed to the model's functions.
         observations: row i is y at t = i + 1. NaN is missing, for a row or a component.
         num_particles: any positive number.
-        inputs: row i is u at t = i + 1.
+        inputs: the covariates. Row i is u at t = i + 1.
         proposal: `(p, x, u, y) -> distribution` of the next state, in place of the transition.
             `y` keeps its NaNs; a wholly missing row uses the transition.
         resampler: "systematic", "stratified", "multinomial", "residual", or a function

@@ -65,7 +65,7 @@ def smooth(
     ess_threshold: float = 0.5,
     num_moves: int = 2,
 ) -> SmoothResult:
-    """Draw paths of the state given the whole series. The transition needs a density.
+    """Draw paths of the state given the whole series, by FFBS. The transition needs a density.
 
     Memory grows as the rows times the particles plus the paths. `num_moves` is the number of
     other ancestors that a path tries at each row; the other options are `particle_filter`'s.

@@ -31,14 +31,14 @@ def path_update(
     resampler: Resampler = "multinomial",
     ess_threshold: float = 1.0,
 ) -> Update:
-    """Redraw a path, `(initial, states)`, by particle Gibbs with ancestor sampling.
+    """Redraw a path, `(initial, states)`, by conditional SMC with ancestor sampling.
 
     It serves as a block of `gibbs`, or as an E step. It is exact with two particles or more.
 
     Args:
         params: gives the model's parameters from the position. By default they are its entry
             "params" if it has one, and otherwise the position itself.
-        resampler: only "multinomial", the one scheme whose other draws ignore a pinned particle.
+        resampler: only "multinomial", the one scheme whose other draws ignore the reference path.
 
     The other arguments are `particle_filter`'s.
     """
