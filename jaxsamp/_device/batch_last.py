@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 
-from jaxsamp._device import short_axes, tricks
+from jaxsamp._device import tricks
+from jaxsamp._device.jaxprs import bind, interpret
 from jaxsamp.core.trees import is_float
 
 # A last axis of this length vectorises well.
@@ -60,36 +60,28 @@ def evaluate(jaxpr: Any, inputs: list[Value], size: int, inline: set[str]) -> li
 
 def _evaluate(jaxpr: Any, inputs: list[Value], size: int, inline: set[str]) -> list[Value]:
     """Evaluate with the batch last, and inside the calls named `inline`, which lose their rules."""
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
-    def read(atom: Any) -> Value:
-        return (atom.val, False) if isinstance(atom, core.Literal) else known[atom]
+    def apply(equation: Any, given: list[Value]) -> list[Value]:
+        if equation.primitive.name not in inline:
+            return _apply(equation, given, size)
+        inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+        return _evaluate(inner.jaxpr, [(x, False) for x in inner.consts] + given, size, inline)
 
-    for equation in jaxpr.eqns:
-        given = list(map(read, equation.invars))
-        if equation.primitive.name in inline:
-            inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-            given = [(x, False) for x in inner.consts] + given
-            results = _evaluate(inner.jaxpr, given, size, inline)
-        else:
-            results = _apply(equation, given, size)
-        known.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    return interpret(jaxpr, inputs, apply, lambda constant: (constant, False))
 
 
 def _apply(equation: Any, inputs: list[Value], size: int) -> list[Value]:
     primitive, arrays = equation.primitive, [x for x, _ in inputs]
-    bind = functools.partial(short_axes.bind, equation)
     if not any(batched for _, batched in inputs):
-        return [(x, False) for x in bind(*arrays)]
+        return [(x, False) for x in bind(equation, arrays)]
     if primitive.name in _ELEMENTWISE:  # the rule of `vmap` would move the batch to the front
         shape = (*equation.outvars[0].aval.shape, size)
         arrays = [x if batched else jnp.expand_dims(x, -1) for x, batched in inputs]
-        return [(x, True) for x in bind(*(jnp.broadcast_to(x, shape) for x in arrays))]
+        return [(x, True) for x in bind(equation, [jnp.broadcast_to(x, shape) for x in arrays])]
     if primitive.name == "reduce_sum" and is_float(arrays[0]) and arrays[0].size < _FUSED:
         return [(_sum(arrays[0], equation.params["axes"]), True)]
     axes = [-1 if batched else None for _, batched in inputs]
-    return [(x, True) for x in jax.vmap(bind, axes, -1)(*arrays)]
+    return [(x, True) for x in jax.vmap(functools.partial(bind, equation), (axes,), -1)(arrays)]
 
 
 def _sum(terms: jax.Array, axes: tuple[int, ...]) -> jax.Array:

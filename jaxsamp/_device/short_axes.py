@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
+
+from jaxsamp._device.jaxprs import bind, interpret
 
 _MOST_TERMS = 8
 _COMBINE = {
@@ -26,15 +27,7 @@ _COMBINE = {
 
 def evaluate(jaxpr: Any, inputs: list[Any]) -> list[Any]:
     """`eval_jaxpr`, for constants and then arguments."""
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else known[atom]
-
-    for equation in jaxpr.eqns:
-        results = _apply(equation, list(map(read, equation.invars)))
-        known.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    return interpret(jaxpr, inputs, _apply, lambda constant: constant)
 
 
 def _apply(equation: Any, arrays: list[Any]) -> list[Any]:
@@ -45,15 +38,7 @@ def _apply(equation: Any, arrays: list[Any]) -> list[Any]:
         return [functools.reduce(_COMBINE[name], _terms(arrays[0], params["axes"]))]
     if name == "dot_general" and _is_short(arrays[0], params["dimension_numbers"][0][0]):
         return [_dot(*arrays, params["dimension_numbers"], equation.outvars[0].aval)]
-    return bind(equation, *arrays)
-
-
-def bind(equation: Any, *arrays: Any) -> list[Any]:
-    """The results of an equation for these operands."""
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        result = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
-    return list(result) if primitive.multiple_results else [result]
+    return bind(equation, arrays)
 
 
 def _is_short(array: Any, axes: tuple[int, ...]) -> bool:

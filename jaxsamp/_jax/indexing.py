@@ -1,5 +1,7 @@
 """Gathers, scatters and compaction."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -8,18 +10,19 @@ from jaxsamp._device.prefix_sum import MAX_COUNT, prefix_sum, term_type
 from jaxsamp.core.trees import PyTree
 
 
-def owners(ends: jax.Array, num_slots: int) -> jax.Array:
+def owners(ends: jax.Array, num_slots: int, zeros: Any = 0) -> jax.Array:
     """For each slot, the item that holds it, where item i holds those from ends[i-1] to ends[i].
 
     This is `searchsorted(ends, arange(num_slots), "right")` in linear time.
+    Its tally starts from `zeros`.
     """
-    return cumulative_counts(ends, num_slots)
+    return cumulative_counts(ends, num_slots, zeros)
 
 
-def cumulative_counts(values: jax.Array, size: int) -> jax.Array:
+def cumulative_counts(values: jax.Array, size: int, zeros: Any = 0) -> jax.Array:
     """How many of the `values`, none of which is negative, are at most 0, 1, ..., `size` - 1."""
     is_small = len(values) <= MAX_COUNT
-    tally = jnp.zeros(size, term_type() if is_small else jnp.int32)
+    tally = jnp.full(size, zeros, term_type() if is_small else jnp.int32)
     tally = tally.at[values].add(1, mode="drop", wrap_negative_indices=False)
     return prefix_sum(tally)[0] if is_small else jnp.cumsum(tally, dtype=jnp.int32)
 

@@ -17,6 +17,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
+from jaxsamp._device.jaxprs import bind, interpret
 from jaxsamp._jax.programs import Program
 from jaxsamp.core.trees import PyTree, invalid_value, is_count, is_float, only_where, select
 
@@ -109,15 +110,7 @@ def _can_overflow(equation: Any) -> bool:
 
 
 def _run(jaxpr: Any, inputs: Sequence[_Value]) -> list[_Value]:
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-
-    def read(atom: Any) -> _Value:
-        return _Value(atom.val) if isinstance(atom, core.Literal) else known[atom]
-
-    for equation in jaxpr.eqns:
-        results = _apply(equation, list(map(read, equation.invars)))
-        known.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    return interpret(jaxpr, inputs, _apply, _Value)
 
 
 def _call(inner: Any, inputs: Sequence[_Value]) -> list[_Value]:
@@ -125,20 +118,13 @@ def _call(inner: Any, inputs: Sequence[_Value]) -> list[_Value]:
     return _run(getattr(inner, "jaxpr", inner), [*consts, *inputs])
 
 
-def _bind(equation: Any, arrays: Sequence[Any], **changes: Any) -> list[Any]:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        result = primitive.bind(*arrays, **primitive.get_bind_params(equation.params | changes))
-    return list(result) if primitive.multiple_results else [result]
-
-
 def _apply(equation: Any, inputs: list[_Value]) -> list[_Value]:
     name, arrays = equation.primitive.name, [x.array for x in inputs]
     if all(x.flags is None for x in inputs) and not _can_fail(equation):
-        return list(map(_Value, _bind(equation, arrays)))
+        return list(map(_Value, bind(equation, arrays)))
     if name in _CONTROL and not _is_sealed(equation):
         return _CONTROL[name](equation, inputs)
-    results, flags = _bind(equation, arrays), _passed(equation, inputs)
+    results, flags = bind(equation, arrays), _passed(equation, inputs)
     if _is_mark(equation):
         flags = [_either(flags[0], results[0] == invalid_value(results[0].dtype))]
     elif _can_overflow(equation):
@@ -168,7 +154,7 @@ def _passed(equation: Any, inputs: list[_Value]) -> list[Any]:
     operands[where] = [x.array for x in inputs[where]]
     misled = inputs[0].flags if name == "select_n" else _any(inputs[where])
     changes = {"fill_value": False} if name == "gather" else {}
-    return [_either(moved, misled) for moved in _bind(equation, operands, **changes)]
+    return [_either(moved, misled) for moved in bind(equation, operands, **changes)]
 
 
 def _overflows(equation: Any, arrays: list[Any]) -> jax.Array:
@@ -180,7 +166,7 @@ def _overflows(equation: Any, arrays: list[Any]) -> jax.Array:
         rough = lax.scatter_add(floats[0], arrays[1], floats[2], layout, mode=params["mode"])
     else:
         untyped = dict.fromkeys(params.keys() & {"preferred_element_type", "out_dtype"})
-        (rough,) = _bind(equation, floats, **untyped)
+        (rough,) = bind(equation, floats, **untyped)
     return jnp.abs(rough) >= float(jnp.iinfo(equation.outvars[0].aval.dtype).max)
 
 

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxsamp._device.jaxprs import bind
 from jaxsamp._jax.programs import Program, is_tracing
 from jaxsamp._jax.retracing import trace_afresh
 from jaxsamp.core.hints import with_hints
@@ -244,10 +245,12 @@ def _derivative_rules(program: Program) -> list[Program]:
     """The custom derivatives in a program, which an enclosing `grad` may yet call."""
 
     def pull_back(equation: Any, *arrays: jax.Array) -> Any:
-        params = equation.primitive.get_bind_params(equation.params)
-        own = arrays[equation.params["num_consts"] :]
-        bind = functools.partial(equation.primitive.bind, *arrays[: len(arrays) - len(own)])
-        values, backward = jax.vjp(lambda *x: list(filter(is_float, bind(*x, **params))), *own)
+        count = equation.params["num_consts"]
+
+        def floats(*own: jax.Array) -> list[jax.Array]:
+            return list(filter(is_float, bind(equation, [*arrays[:count], *own])))
+
+        values, backward = jax.vjp(floats, *arrays[count:])
         return list(filter(is_float, backward(values)))
 
     return [

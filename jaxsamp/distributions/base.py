@@ -117,7 +117,7 @@ class Custom(Struct):
     Args:
         sample: `key -> x`, one draw.
         log_prob: `x -> float`, or one term for each component, which lets some be missing.
-        has_rsample: whether a draw is a reparameterisation: smooth in the parameters, given the key.
+        has_rsample: whether a draw is smooth in the parameters, as a reparameterisation is.
         handles_missing: whether `log_prob` takes an observation with its NaNs, even if all of it is
             NaN. Otherwise it sees a stand-in for each, and their terms are dropped.
     """

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsamp._device import tricks
+from jaxsamp._device import unrolling
 from jaxsamp._device.gather import gather
 from jaxsamp._jax.gradients import long_scan
 from jaxsamp._jax.indexing import take
@@ -109,7 +109,9 @@ def step(
         parents, before = _spare_derivatives(parents, before, least)
     particles, log_potentials = model.move(clone_keys(noise.moving), row, parents)
     log_weights = _reweigh(before, log_potentials)
-    return Step(row, cloud, selection, parents, Cloud(particles, normalize(log_weights)))
+    return Step(
+        row, cloud, selection, parents, Cloud(unrolling.apart(particles), normalize(log_weights))
+    )
 
 
 def _least_log_weight(log_weights: jax.Array) -> float:
@@ -161,8 +163,7 @@ def run(
         return new if active is None else select(is_active, new, state), outputs
 
     start = strongly_typed((cloud, {name: c.start(cloud) for name, c in collectors.items()}))
-    # With one step a turn, an accelerator copies the whole cloud back to where the turn began.
-    unroll = 2 if tricks.uses("unroll") else 1
-    (last, carries), (gains, outputs) = long_scan(advance, start, (rows, noise, active), unroll)
+    given = rows, noise, active
+    (last, carries), (gains, outputs) = long_scan(advance, start, given, unrolling.steps_a_turn())
     statuses = failure_of(gains) if active is None else jnp.where(active, failure_of(gains), 0)
     return Run(last, gains, carries, outputs, *first_failed(statuses, cloud.weights.status))

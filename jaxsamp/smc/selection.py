@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp._device import tricks
+from jaxsamp._device.unrolling import own_zeros
 from jaxsamp._jax.gradients import tangent_only
 from jaxsamp._jax.indexing import owners, take
 from jaxsamp._jax.loops import any_in_batch
@@ -66,7 +67,7 @@ class Resampling(Struct):
             if not self.in_order:
                 return jnp.where(due, ancestors(*given), same), None
             ends = jnp.where(due, offspring_ends(*given), same + 1)
-            return owners(ends, size), ends
+            return owners(ends, size, own_zeros(weights.log_weights)), ends
 
         indices, ends = if_resampling(due, choose, unchanged)
         # A child keeps the derivative of its ancestor's weight (Ścibior and Wood, 2021).
