@@ -24,7 +24,7 @@ CASES = {
     "inline_threefry": (HEADLINE[0], "Metropolis, cheap 1,024 chains x 1,000"),
     "polynomial_sine": (HEADLINE[0], "Metropolis, cheap 1,024 chains x 1,000"),
     "quick_compile": (HEADLINE[0], "value and gradient 64 x 1,024", "filter, measles 1 x 2,000"),
-    "skip_resampling": (
+    "skip_idle_work": (
         "filter, default threshold 1 x 131,072",
         "whole jobs maximise a likelihood",
     ),

@@ -76,7 +76,14 @@ def pairs() -> Iterator[Pair]:
     }
     for name, problem in others.items():
         yield filter_pair(name, problem, 4096, 1024)
-    for runs, size in [(4096, 1000), (4096, 777), (1024, 5000), (1, 1_000_003), (64, 1024), (1, 1024)]:
+    for runs, size in [
+        (4096, 1000),
+        (4096, 777),
+        (1024, 5000),
+        (1, 1_000_003),
+        (64, 1024),
+        (1, 1024),
+    ]:
         yield filter_pair("volatility", VOLATILITY, runs, size)
     for length in (199, 25, 7):
         yield filter_pair("volatility", VOLATILITY, 4096, 1024, length)

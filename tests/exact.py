@@ -22,19 +22,24 @@ def approx(expected, **tolerances):
     return pytest.approx(expected, **tolerances)
 
 
-def assert_mean(estimates, expected, bias=0.0, sds=4.5):
-    """Independent estimates along the leading axis average to `expected`."""
+def assert_mean(estimates, expected, bias=0.0, sds=4.5, error=0.003):
+    """Independent estimates along the leading axis average to `expected`.
+
+    Noise must not pass for agreement, so their standard error may be at most `error`, which is
+    relative where `expected` is above 1. Set it to about 1.5 times what sound code gives.
+    """
     estimates = np.asarray(estimates, float)
-    error = estimates.std(0, ddof=1) / np.sqrt(len(estimates))
+    found = estimates.std(0, ddof=1) / np.sqrt(len(estimates))
     gap = np.abs(estimates.mean(0) - expected)
-    limit = sds * error + bias + 1e-6 * np.abs(expected)
+    limit = sds * found + bias + 1e-6 * np.abs(expected)
     assert np.all(gap <= limit), f"{estimates.mean(0)} is not {expected}, to within {limit}"
+    assert np.all(found <= error * np.maximum(np.abs(expected), 1)), f"too noisy: {found}"
 
 
-def assert_likelihood(log_estimates, expected, bias=1e-3):
+def assert_likelihood(log_estimates, expected, bias=1e-3, error=0.003):
     """The exponentials of independent estimates are unbiased."""
     assert np.std(log_estimates) < 2, "too noisy to tell"
-    assert_mean(np.exp(np.asarray(log_estimates, float) - expected), 1.0, bias)
+    assert_mean(np.exp(np.asarray(log_estimates, float) - expected), 1.0, bias, error=error)
 
 
 def assert_posterior(chains, expected, reference_error=0.0):

@@ -27,6 +27,7 @@ def test_a_wrong_answer_is_flagged_and_a_missing_peer_is_left_out(capsys):
     assert "absent is left out" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_command_reports_and_merges(tmp_path):
     ours, other, both = (tmp_path / f"{name}.json" for name in ("ours", "other", "both"))
     assert "NumPy" in output_of(
@@ -44,6 +45,7 @@ def test_the_command_reports_and_merges(tmp_path):
     assert both.with_suffix(".png").exists()
 
 
+@pytest.mark.slow
 def test_a_run_without_a_trick_merges_beside_the_released_results(tmp_path):
     path, trick = tmp_path / "without.json", min(tricks.CPU)
     output_of(python(MAIN, "--only", "^importance 1,000$", "--without", trick, "--output", path))

@@ -27,6 +27,7 @@ def close_figures():
 
 
 @pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks])
+@pytest.mark.slow
 def test_code_blocks_run(page, capsys):
     exec(compile("\n".join(BLOCKS[page]), page, "exec"), {"__name__": "__main__"})
     assert not re.search(r"\bnan\b|Warning", capsys.readouterr().out)
@@ -35,6 +36,7 @@ def test_code_blocks_run(page, capsys):
 @pytest.mark.parametrize(
     "script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem
 )
+@pytest.mark.slow
 def test_examples_save_their_pictures(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script), run_name="__main__")

@@ -17,7 +17,7 @@ CPU = frozenset(
         "matmul_prefix_sum",
         "polynomial_sine",
         "quick_compile",
-        "skip_resampling",
+        "skip_idle_work",
         "wide_vectors",
     }
 )

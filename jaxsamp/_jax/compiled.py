@@ -19,6 +19,7 @@ from jaxsamp._jax.user_code import (
     ARRAYS,
     Skeleton,
     Tape,
+    aliases,
     current_tape,
     is_opaque,
     recording,
@@ -102,12 +103,9 @@ def _prepare(job: _Job, *args: PyTree) -> Callable[..., PyTree]:
     """The compiled form of `job.run`, for user code as it is now."""
     leaves, structure = jax.tree.flatten(args)
     objects, tracing = job.objects, is_tracing()
-    # Functions of one source usually make the same calls. One object may stand in several places.
-    first = {id(x): number for number, x in enumerate(objects)}
-    key = (
-        job.with_objects(lambda x: (getattr(x, "__code__", type(x)), first[id(x)])),
-        (structure, *map(jax.typeof, leaves), tracing, configuration()),
-    )
+    # Functions of one source usually make the same calls.
+    sources = job.with_objects(lambda x: getattr(x, "__code__", type(x)))
+    key = sources, aliases(objects), structure, *map(jax.typeof, leaves), tracing, configuration()
     last = _slot(key)
     if "tape" in last and (now := last["tape"].play(objects)):
         known = _slot((key, now.code))
@@ -124,14 +122,20 @@ def _prepare(job: _Job, *args: PyTree) -> Callable[..., PyTree]:
     now = tape.play(objects) if tape.is_complete else None
     if now and now.was_remembered:
         program, tape = trace()
-    captured = list(map(_frozen, program.captured))
-    if any(isinstance(x, jax.core.Tracer) for x in captured) or (tracing and not now):
-        # Neither a tracer nor a derivative rule that has not been checked may go in a cache.
+    captured, program.captured = list(map(_frozen, program.captured)), []
+    is_reusable = not any(isinstance(x, jax.core.Tracer) for x in captured)
+    if tracing and not (now and (is_reusable or not jax.config.jax_check_tracer_leaks)):  # type: ignore[attr-defined]
+        # No cache may hold a derivative rule that was not checked, or a tracer if JAX minds.
         return functools.partial(jax.jit(lambda *args: program(*args)), captured)
     rules = now.code if now and tracing else None
     captured = captured if tracing else jax.device_put(captured)
     call = functools.partial(executable(program, donate=2, rules=rules), captured)
-    if now and tape.is_complete and not any(isinstance(x, jax.core.Tracer) for x in now.captured):
+    if (
+        now
+        and tape.is_complete
+        and is_reusable
+        and not any(isinstance(x, jax.core.Tracer) for x in now.captured)
+    ):
         last["tape"] = tape
         _slot((key, now.code)).update(call=call, captured=list(map(_frozen, now.captured)))
     return call

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from tqdm.auto import tqdm
 
+from jaxsamp._device import tricks
 from jaxsamp._jax.programs import is_tracing
 from jaxsamp.core.trees import PyTree
 
@@ -75,3 +76,13 @@ def any_in_batch(flag: jax.Array) -> jax.Array:
 
 
 any_in_batch.def_vmap(lambda size, batched, flags: (any_in_batch(flags.any()), False))
+
+
+def if_any(flag: Any, work: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
+    """`work()`, which gives `otherwise` unless `flag` holds, and so may then be skipped."""
+    if isinstance(flag, bool):
+        return work() if flag else otherwise
+    # A GPU would make the host wait for the branch, which in a large batch is always taken.
+    if not tricks.uses("skip_idle_work"):
+        return work()
+    return lax.cond(any_in_batch(flag), work, lambda: otherwise)

@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -71,6 +72,11 @@ class Program:
         return isinstance(other, Program) and self.identity == other.identity
 
 
+def describe_aval(aval: Any) -> jax.ShapeDtypeStruct:
+    """An abstract value as an argument of `Program`."""
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
 def _equations(jaxpr: Any, depth: int, skip: str) -> Iterator[tuple[Any, int]]:
     for equation in jaxpr.eqns:
         if (name := equation.primitive.name) != skip:
@@ -110,6 +116,12 @@ def _setting(value: Any) -> Hashable:
         return _describe(value.jaxpr), *map(content, value.consts)
     if isinstance(value, core.Jaxpr):
         return _describe(value)
+    # A host callback that captures nothing is the same each time that its source is run.
+    fn = getattr(value, "callback_func", None)
+    if isinstance(fn, FunctionType) and not (
+        fn.__closure__ or fn.__defaults__ or fn.__kwdefaults__
+    ):
+        return fn.__code__, id(fn.__globals__), getattr(value, "in_tree", None)
     return tuple(map(_setting, value)) if isinstance(value, tuple | list) else value
 
 

@@ -6,7 +6,6 @@ Tracing those calls alone is quick, and gives a `Fingerprint`, which changes if 
 
 import contextlib
 import contextvars
-import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,12 +13,12 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxsamp._device.jaxprs import bind
-from jaxsamp._jax.programs import Program, is_tracing
+from jaxsamp._jax.programs import describe_aval
 from jaxsamp._jax.retracing import trace_afresh
+from jaxsamp._jax.rules import describe_rules
 from jaxsamp.core.hints import with_hints
 from jaxsamp.core.struct import Struct
-from jaxsamp.core.trees import PyTree, is_float
+from jaxsamp.core.trees import PyTree
 
 ARRAYS = (jax.Array, np.ndarray, np.generic, bool, int, float)
 
@@ -217,16 +216,21 @@ class Tape:
                 outcomes.append(
                     (outcome, *(x if isinstance(x, str) else type(x) for x in returned))
                 )
+            outcomes.append(aliases(known))
             return outputs
 
         try:
-            program, was_remembered = trace_afresh(calls, *map(_as_shape, avals))
-            rules = _derivative_rules(program) if is_tracing() else []
+            program, was_remembered = trace_afresh(calls, *map(describe_aval, avals))
         except Exception:  # tracing the whole program will raise it, if it is an error there too
             return None
-        code = tuple(self.calls), *outcomes, *(part.identity for part in (program, *rules))
-        captured = [x for part in (program, *rules) for x in part.captured]
-        return Fingerprint(code, captured, was_remembered)
+        code = tuple(self.calls), *outcomes, program.identity, describe_rules(program)
+        return Fingerprint(code, program.captured, was_remembered)
+
+
+def aliases(objects: list[Any]) -> tuple[int, ...]:
+    """A number for each object, which is the same where one object stands in several places."""
+    numbers = {id(x): number for number, x in enumerate(objects)}
+    return tuple(numbers[id(x)] for x in objects)
 
 
 def _is_data(leaf: Any) -> bool:
@@ -235,28 +239,3 @@ def _is_data(leaf: Any) -> bool:
 
 def _as_output(leaf: Any) -> Any:
     return leaf if isinstance(leaf, ARRAYS) else np.asarray(leaf)
-
-
-def _as_shape(aval: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
-
-
-def _derivative_rules(program: Program) -> list[Program]:
-    """The custom derivatives in a program, which an enclosing `grad` may yet call."""
-
-    def pull_back(equation: Any, *arrays: jax.Array) -> Any:
-        count = equation.params["num_consts"]
-
-        def floats(*own: jax.Array) -> list[jax.Array]:
-            return list(filter(is_float, bind(equation, [*arrays[:count], *own])))
-
-        values, backward = jax.vjp(floats, *arrays[count:])
-        return list(filter(is_float, backward(values)))
-
-    return [
-        Program(
-            functools.partial(pull_back, equation), *(_as_shape(x.aval) for x in equation.invars)
-        )
-        for equation, _ in program.equations(skip="jit")
-        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call")
-    ]

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxsamp.core.trees import PyTree
 
@@ -29,8 +30,7 @@ def require_one_timeline(**series: PyTree) -> None:
                 "a lag, or .to_numpy() to pair them as they stand."
             )
     for name, index in indexes[:1]:
-        for level in map(index.get_level_values, range(index.nlevels)):
-            _require_forward(level, name)
+        _require_forward(index, name)
 
 
 def has_missing_flags(table: Any) -> bool:
@@ -57,11 +57,22 @@ def _ne(a: Any, b: Any) -> bool:
 
 
 def _require_forward(index: Any, name: str) -> None:
+    """Levels that are not times count only after one that is, as a month does after its year."""
     if index.is_monotonic_increasing:
         return
     times = index.dropna()
-    if len(times) and _is_time(times) and (backward := times[1:] < times[:-1]).any():
-        row = backward.argmax()
+    while len(times) and times.nlevels > 1 and not _is_time(times.get_level_values(0)):
+        times = times.droplevel(0)
+    if not len(times) or not _is_time(times.get_level_values(0)):
+        return
+    backward, is_tied = False, True
+    for level in map(times.get_level_values, range(times.nlevels)):
+        if level.inferred_type != "integer" and not _is_time(level):
+            break
+        backward |= is_tied & (level[1:] < level[:-1])
+        is_tied &= level[1:] == level[:-1]
+    if np.any(backward):
+        row = np.argmax(backward)
         raise ValueError(
             f"The index of {name} goes backward in time, from {times[row]} to {times[row + 1]}, "
             "and rows are taken in the order given. Use .sort_index() to put the oldest first, or "

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxsamp.core.trees import PyTree, is_float
@@ -35,9 +36,11 @@ def is_unresolved(model: Filtering, rows: Row, reports: Report, usable: jax.Arra
             )
             return observation_log_prob(seen, moved)[0]
 
-        fits = jax.vmap(fit)(*jnp.array([[0, -1, 1, 0, 0], [0, 0, 0, -1, 1]]))
-        rounding = 16 * jnp.finfo(fits.dtype).eps * jnp.abs(fits[0])
-        found = jnp.abs(fits[1::2] + fits[2::2] - 2 * fits[0]) - rounding
+        nudges = np.outer(np.eye(2), [-1, 1, -0.5, 0.5]).reshape(2, -1)
+        fits = jax.vmap(fit)(*nudges).reshape(2, 2, 2).sum(-1)
+        # A jump in the density, as at a censored value, is the same for both sizes of nudge.
+        rounding = 16 * jnp.finfo(fits.dtype).eps * jnp.abs(fits[:, 0])
+        found = jnp.abs(fits[:, 0] - fits[:, 1]) * 4 / 3 - rounding
         # A count that is nudged has no density at all.
         return jnp.where(jnp.isfinite(found), jnp.clip(found, 0, 4), 0)
 

@@ -133,10 +133,14 @@ def _as_cloud(start: FilterState) -> engine.Cloud:
 
 
 def _resumed(start: FilterState, since_start: Windows | None) -> Memory:
-    cloud = _as_cloud(start)
-    return (start._memory or Memory.open(cloud))._replace(
+    cloud, memory = _as_cloud(start), start._memory
+    if memory is None:
+        memory = Memory.open(cloud)
+    else:
+        memory = memory._replace(lineage=memory.lineage.unpacked(start.particles.families))
+    return memory._replace(
         since_start=since_start or Windows.open(lax.stop_gradient(cloud.weights)),
-        log_likelihood=cloud.weights.log_mean + start.particles.log_offset,
+        log_likelihood=start.particles.log_normalizer,
     )
 
 
@@ -195,7 +199,7 @@ def _as_result(
     ok, usable = likelihood.status == 0, ~jnp.isnan(likelihood.steps)
     reports, memory = only_where(usable, run.rows["monitor"]), run.carries["monitor"]
     # One sum of all the rows keeps more digits than the running total.
-    earlier = 0 if start is None else _resumed(start, memory.whole).log_likelihood
+    earlier = 0 if start is None else start.particles.log_normalizer
     memory = memory._replace(log_likelihood=jnp.where(ok, earlier + likelihood.value, 0))
     particles = memory.as_sample(run.last)
     mark = failure_mark(likelihood.status).astype(particles.log_weights.dtype)
@@ -206,6 +210,7 @@ def _as_result(
     step = (0 if start is None else start.step) + _active(rows, num_rows).sum(dtype=jnp.int32)
     variance = memory.of_call.variance(lax.stop_gradient(run.last.weights))
     status, failed_step = select(ok, diagnose(model, rows, run, usable), likelihood[2:])
+    kept = memory._replace(since_start=None, lineage=memory.lineage.packed())
     return FilterResult(
         log_likelihood=likelihood.value,
         log_likelihood_error=only_where(ok, jnp.sqrt(variance)),
@@ -215,7 +220,7 @@ def _as_result(
         variance=reports.variance,
         ess=reports.ess,
         recorded=reports.recorded,
-        final=FilterState(particles, step, likelihood.status, memory._replace(since_start=None)),
+        final=FilterState(particles, step, likelihood.status, kept),
         status=status,
         failed_step=failed_step,
     )

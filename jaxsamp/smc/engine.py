@@ -1,7 +1,5 @@
 """The step that resamples, moves and weighs a cloud of particles, and its scan over the rows."""
 
-import functools
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,12 +9,12 @@ import jax.numpy as jnp
 from jaxsamp._device import unrolling
 from jaxsamp._device.gather import gather
 from jaxsamp._jax.gradients import long_scan
-from jaxsamp._jax.indexing import take
 from jaxsamp._jax.random import Key, clone_keys, step_keys
 from jaxsamp.core.status import first_failed
 from jaxsamp.core.trees import PyTree, select, strongly_typed
 from jaxsamp.smc.selection import Resampling, Selection
-from jaxsamp.weights.logspace import Weights, failure_of, is_mark, normalize
+from jaxsamp.smc.weightless import move_unevenly, reweigh
+from jaxsamp.weights.logspace import Weights, failure_of, normalize
 from jaxsamp.weights.resampling import ResamplingNoise, resampling_noise
 
 
@@ -104,43 +102,16 @@ def step(
     if selection.is_resampled is not False:
         parents = jax.tree.map(lambda leaf: gather(leaf, selection.ancestors), parents)
     before = selection.log_weights
-    if not resampling.always:  # with no resampling at all, a light particle may yet come back
-        least = -jnp.inf if resampling.always is False else _least_log_weight(before)
-        parents, before = _spare_derivatives(parents, before, least)
-    particles, log_potentials = model.move(clone_keys(noise.moving), row, parents)
-    log_weights = _reweigh(before, log_potentials)
+
+    def move(parents: PyTree) -> tuple[PyTree, jax.Array]:
+        return model.move(clone_keys(noise.moving), row, parents)
+
+    is_even = resampling.always and twist is None
+    particles, log_potentials = move(parents) if is_even else move_unevenly(move, parents, before)
+    log_weights = reweigh(before, log_potentials)
     return Step(
         row, cloud, selection, parents, Cloud(unrolling.apart(particles), normalize(log_weights))
     )
-
-
-def _least_log_weight(log_weights: jax.Array) -> float:
-    """A particle with less than this has no weight: it shows in no sum."""
-    return math.log(jnp.finfo(log_weights.dtype).eps / len(log_weights))
-
-
-def _reweigh(before: jax.Array, log_potentials: jax.Array) -> jax.Array:
-    """A particle with no weight drops out, where another would fail the run."""
-    after = before + log_potentials.astype(before.dtype)
-    return jnp.where((before < _least_log_weight(before)) & is_mark(after), -jnp.inf, after)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _spare_derivatives(parents: PyTree, log_weights: jax.Array, least: float) -> Any:
-    """Its arguments, unless they are differentiated: then particles with no weight are dropped.
-
-    One that ran away would put 0 * inf into the derivative, so the best one stands in for it.
-    """
-    return parents, log_weights
-
-
-@_spare_derivatives.defjvp
-def _drop_weightless(least: float, primals: Any, tangents: Any) -> Any:
-    def drop(parents: PyTree, log_weights: jax.Array) -> Any:
-        best = take(parents, jnp.argmax(log_weights))
-        return select(~(log_weights <= least), (parents, log_weights), (best, -jnp.inf))
-
-    return jax.jvp(drop, primals, tangents)
 
 
 def run(

@@ -5,11 +5,12 @@ independent. As with batch means, the blocks' disagreement then estimates the er
 following ancestry for a limited time is that of Olsson and Douc (2019).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxsamp._jax.indexing import take
 from jaxsamp.core.trees import select
@@ -115,7 +116,7 @@ class Lineage(NamedTuple):
 
     parents: jax.Array
     """Its ancestor at the latest milestone."""
-    elders: jax.Array
+    elders: Any
     """The ancestor, at the milestone before, of each particle at the latest."""
     age: jax.Array
     """The information that resampling has used up since."""
@@ -135,3 +136,12 @@ class Lineage(NamedTuple):
     @property
     def families(self) -> jax.Array:
         return take(self.elders, self.parents)
+
+    def packed(self) -> "Lineage":
+        """What `families` leaves out, in a byte for each particle: where a new parent begins."""
+        return self._replace(parents=self.parents != jnp.roll(self.parents, 1), elders=None)
+
+    def unpacked(self, families: jax.Array) -> "Lineage":
+        """The inverse of `packed`, with each parent named by its first child."""
+        firsts = jnp.where(self.parents, jnp.arange(len(families), dtype=jnp.int32), 0)
+        return self._replace(parents=lax.cummax(firsts), elders=families)

@@ -1,18 +1,16 @@
 """When a cloud is resampled, and which ancestors it goes on from."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp._device import tricks
 from jaxsamp._device.unrolling import own_zeros
 from jaxsamp._jax.gradients import tangent_only
 from jaxsamp._jax.indexing import owners, take
-from jaxsamp._jax.loops import any_in_batch
+from jaxsamp._jax.loops import if_any
 from jaxsamp._jax.random import clone_keys
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.weights.logspace import Weights, normalize
@@ -23,8 +21,6 @@ from jaxsamp.weights.resampling import (
     as_resampler,
     offspring_ends,
 )
-
-T = TypeVar("T")
 
 
 class Selection(NamedTuple):
@@ -69,23 +65,13 @@ class Resampling(Struct):
             ends = jnp.where(due, offspring_ends(*given), same + 1)
             return owners(ends, size, own_zeros(weights.log_weights)), ends
 
-        indices, ends = if_resampling(due, choose, unchanged)
+        indices, ends = if_any(due, choose, unchanged)
         # A child keeps the derivative of its ancestor's weight (Ścibior and Wood, 2021).
         reset = tangent_only(take(own, indices)) - math.log(size)
         if log_twist is not None:
             reset += weights.log_total - lax.stop_gradient(take(log_twist, indices))
             reset = jnp.where(weights.status == 0, reset, weights.log_total_or_mark)
         return Selection(indices, jnp.where(due, reset, own), due, ends)
-
-
-def if_resampling(due: Any, work: Callable[[], T], unchanged: T) -> T:
-    """`work()`, which has to give `unchanged` unless resampling is `due`."""
-    if isinstance(due, bool):
-        return work() if due else unchanged
-    # A GPU would make the host wait for the branch, and in a large batch some run is always due.
-    if not tricks.uses("skip_resampling"):
-        return work()
-    return lax.cond(any_in_batch(due), work, lambda: unchanged)
 
 
 def as_resampling(resampler: Any, ess_threshold: Any) -> Resampling:

@@ -21,14 +21,14 @@ def samples(log_density, proposal, size, count):
 def test_three_values():
     batch = samples(THREE, Categorical([0.4, 0.4, 0.2]), 2000, 100)
     assert np.exp(batch.log_weights) == approx(np.array([0.25, 0.5, 3.5])[batch.samples], rel=1e-5)
-    assert_mean(np.exp(batch.log_normalizer), 1)
+    assert_mean(np.exp(batch.log_normalizer), 1, error=0.004)
     assert_mean(batch.probability(lambda x: x == 2).value, 0.7, bias=1e-3)
 
 
 def test_one_draw_is_biased_only_when_self_normalised():
     batch = samples(THREE, Categorical([0.4, 0.4, 0.2]), 1, 20_000)
-    assert_mean(batch.probability(lambda x: x == 2).value, 0.2)
-    assert_mean(batch.probability(lambda x: x == 2, self_normalize=False).value, 0.7)
+    assert_mean(batch.probability(lambda x: x == 2).value, 0.2, error=0.005)
+    assert_mean(batch.probability(lambda x: x == 2, self_normalize=False).value, 0.7, error=0.02)
 
 
 def test_a_proposal_that_misses_part_of_the_target():
@@ -42,7 +42,10 @@ def test_a_double_well(key):
         return x / 2 - 2 * (x**2 - 1) ** 2
 
     assert_mean(
-        np.exp(samples(log_density, Normal(0, 1.5), 2000, 100).log_normalizer), 1.565, bias=1e-3
+        np.exp(samples(log_density, Normal(0, 1.5), 2000, 100).log_normalizer),
+        1.565,
+        bias=1e-3,
+        error=0.005,
     )
     assert np.exp(js.find_log_bound(key, log_density, Normal(0, 1.5)) - 0.01) / 1.565 == approx(
         5.08, abs=0.01
@@ -54,7 +57,7 @@ def test_intervals_cover(self_normalize):
     batch = samples(Normal().log_prob, numpyro.Normal(0.0, 1.5), 1000, 3000)
     value, error = batch.expectation(lambda z: jnp.array([z**2, z**4]), self_normalize)
     assert_mean(value, [1, 3], bias=3e-3)
-    assert_mean(np.abs(value - np.array([1, 3])) < 1.96 * error, 0.95)
+    assert_mean(np.abs(value - np.array([1, 3])) < 1.96 * error, 0.95, error=0.007)
 
 
 def covers(estimate, exact):
@@ -84,7 +87,7 @@ def test_intervals_cover_after_resampling(schemes, size):
     values, errors = np.moveaxis(estimates, 1, 0)
     evidence = stats.norm(2, 0.5**0.5).pdf(3)
     exact = np.array([2, 2.5, 2.5 * evidence, np.log(evidence)])
-    assert_mean(covers((values, errors), exact), 0.954)
+    assert_mean(covers((values, errors), exact), 0.954, error=0.02)
     assert np.median(errors, 0) == approx(values.std(0), rel=4.5 / np.sqrt(2 * 600))
     assert ess.max() < 1.05
     assert error == approx(1, rel=1e-4)
@@ -133,7 +136,7 @@ def test_events_with_few_hits_or_none(self_normalize):
 def test_a_proposal_aimed_at_a_rare_event_has_a_small_plain_error():
     batch = samples(Normal().log_prob, Normal(10), 1000, 1000)
     estimate, exact = batch.probability(lambda x: x > 10, self_normalize=False), stats.norm.sf(10)
-    assert_mean(covers(estimate, exact), 0.954)
+    assert_mean(covers(estimate, exact), 0.954, error=0.02)
     assert estimate.standard_error.max() < 0.2 * exact
 
 

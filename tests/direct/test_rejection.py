@@ -23,7 +23,7 @@ def test_two_bumps(key):
     )
     assert run.acceptance_rate == approx(1.153 / 1.02 / np.exp(peak), rel=0.01)
     assert np.exp(run.log_normalizer) == approx(1.153, rel=0.01)
-    assert_mean(run.samples, -0.130, bias=1e-3)
+    assert_mean(run.samples, -0.130, bias=1e-3, error=0.007)
 
 
 def test_a_tight_bound_passes_and_a_broken_one_is_flagged(key):
@@ -53,7 +53,7 @@ def test_single_draws_of_a_pytree():
         lambda k: js.rejection_sample(k, log_density, proposal, 1, log_bound=np.log(32)), keys(5000)
     )
     assert_follows(np.linalg.norm(js.check(runs).samples["point"], axis=-1), stats.beta(3, 1))
-    assert_mean(runs.samples["side"], 2 / 3)
+    assert_mean(runs.samples["side"], 2 / 3, error=0.01)
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,7 @@ def test_log_prob(cls):
 
 
 @each_class
+@pytest.mark.slow
 def test_float64(cls, key, x64):
     check_log_prob(cls, np.float64, 1e-6)
     batch, twins = cases(cls, np.float64)
@@ -161,7 +162,7 @@ def test_gradients(cls, key):
 @pytest.mark.parametrize("a", [0.3, 900.0, 1100.0, 1e7])
 def test_gamma_draws_rise_with_the_concentration(a, key):
     tangents = jax.jacfwd(lambda a: d.Gamma(a, 1.0).sample(key, (20_000,)))(a)
-    assert_mean(tangents, 1.0, bias=2e-3)
+    assert_mean(tangents, 1.0, bias=2e-3, error=0.02)
 
 
 def test_the_far_tail_has_a_gradient(key):
@@ -193,7 +194,7 @@ def test_large_counts(key):
     assert d.Poisson(1e7).log_prob(10**7) == pytest.approx(-8.9780, abs=1e-4)
     assert d.Binomial(10**8, 2e-8).log_prob(3) == pytest.approx(-1.7123, abs=1e-4)
     assert d.Binomial(2**24 + 1, 1.0).sample(key) == 2**24 + 1
-    assert_mean(d.Poisson(1e8).sample(key, (10_000,)) % 2, 0.5)
+    assert_mean(d.Poisson(1e8).sample(key, (10_000,)) % 2, 0.5, error=0.008)
     assert d.Poisson(1e10).sample(key) == -2 * 10**9
 
 
@@ -232,7 +233,7 @@ def test_multivariate_normal(key):
     loc, cov = np.array([1.0, -2.0, 0.0]), np.array([[2, 0.9, 0], [0.9, 1, -0.3], [0, -0.3, 0.5]])
     dist = d.MultivariateNormal(loc, cov)
     gaps = np.asarray(dist.sample(key, (100_000,))) - loc
-    assert_mean(gaps[:, :, None] * gaps[:, None], cov)
+    assert_mean(gaps[:, :, None] * gaps[:, None], cov, error=0.008)
     assert_follows(np.sum(gaps @ np.linalg.inv(cov) * gaps, 1), stats.chi2(3))
     np.testing.assert_allclose(
         dist.log_prob(gaps[:9]), stats.multivariate_normal(loc, cov).logpdf(gaps[:9]), 1e-5
@@ -246,7 +247,9 @@ def test_multivariate_normal(key):
 
 def test_the_two_halves_of_a_block_of_noise_are_independent(key):
     first, second = np.asarray(d.Normal().sample(key, (2, 200_000)))
-    assert_mean(np.stack([first * second, first**2 * second**2, first**4], 1), [0, 1, 3])
+    assert_mean(
+        np.stack([first * second, first**2 * second**2, first**4], 1), [0, 1, 3], error=0.02
+    )
 
 
 def test_the_fit_test_can_fail(key):

@@ -16,7 +16,7 @@ def test_a_pytree_has_independent_parts_and_parts_with_no_noise(key):
     draws = tree.sample_each(key, make, None, 20_000, lambda _, __, x: x)
     a, (b, c) = draws["a"], draws["b"]
     assert_follows(b, stats.norm())
-    assert_mean(np.stack([a * b, a * c, b * c], 1), 0)
+    assert_mean(np.stack([a * b, a * c, b * c], 1), 0, error=0.02)
     point = {"a": 0.0, "b": (0.0, 0.0), "c": jnp.array([1.0, 2.0])}
     assert tree.log_prob(make(None), point) == pytest.approx(3 * stats.norm.logpdf(0))
     assert tree.log_prob(make(None), point | {"c": jnp.array([1.0, 2.001])}) == -np.inf

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import jaxsamp as js
+from jaxsamp.core.tables import require_one_timeline
 from jaxsamp.distributions import Binomial, Normal
 from jaxsamp.filtering.model import as_problem
 from tests.exact import approx
@@ -103,7 +104,7 @@ def test_variation_that_float32_would_lose_is_refused(name, key):
         lambda: js.particle_filter(key, WALK, 0.0, data, num_particles=10),
         lambda: js.particle_filter(key, WALK, 0.0, TRACK, inputs=data, num_particles=10),
         lambda: js.WeightedSample(data),
-        lambda: js.map_runs(lambda x: x, data),
+        lambda: js.map_runs(lambda x: x, np.asarray(data, float) if "unix" in name else data),
     ):
         with pytest.raises(ValueError, match=REMEDIES):
             call()
@@ -162,3 +163,12 @@ def test_both_remedies_give_one_answer(key):
         far = float(far.log_likelihood)
     centred = js.particle_filter(key, WALK, 0.0, TRACK, num_particles=2000)
     assert far == approx(float(centred.log_likelihood), abs=4 * np.sqrt(2) * 0.35)
+
+
+def test_the_levels_of_an_index_are_ordered_together():
+    days, hours = pd.date_range("2024-01-01", periods=2), pd.to_timedelta([9, 15], "h")
+    for levels in ([days, hours], [[2023, 2024], [1, 2]], [["b", "a"], days]):
+        index = pd.MultiIndex.from_product(levels)
+        require_one_timeline(y=pd.Series(0.0, index[: 2 if levels[1] is days else 4]))
+        with pytest.raises(ValueError, match="backward"):
+            require_one_timeline(y=pd.Series(0.0, index[[1, 0, 2, 3]]))

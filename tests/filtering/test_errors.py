@@ -8,6 +8,7 @@ import numpy as np
 import numpyro.distributions as numpyro
 import pytest
 from arch.data import sp500
+from jax.scipy.stats import norm
 from scipy.signal import lfilter
 
 import jaxsamp as js
@@ -154,6 +155,25 @@ def test_a_stream_is_told_when_it_is_lost_and_recovers(key):
     assert js.Status.LOST_TRACK in statuses[20:40]
 
 
+def test_a_static_part_has_honest_errors_until_it_wears_out():
+    offset = js.StateSpaceModel(
+        lambda p: (Normal(), Normal()),
+        lambda p, x, u: (x[0], Normal(0.5 * x[1])),
+        lambda p, x, u: Normal(x[0] + x[1], 0.7),
+    )
+    ys = 0.4 + series((0.5, 1.0, 0.7), 1200)
+    means = kalman(
+        ys, np.diag([1, 0.5]), np.diag([0, 1]), [1, 1], 0.49, [0, 0], np.eye(2)
+    ).filtered[0]
+    runs = js.map_runs(
+        lambda key: js.particle_filter(key, offset, None, ys, num_particles=500), keys(60)
+    )
+    assert np.all((runs.status == js.Status.LOST_TRACK) & (runs.failed_step > 10))
+    covers = np.abs(runs.mean[0] - means[:, 0]) < 2.5 * runs.mean_error[0]
+    assert covers.mean(0).min() > 0.8
+    assert np.mean(np.isfinite(runs.mean_error[0][:, 50])) > 0.8
+
+
 def test_a_hard_failure_overrides_a_soft_one():
     runs = filters(LEVEL, np.where(np.arange(ROWS) == 110, np.inf, series(LEVEL) + 8 * LATE))
     assert np.all((runs.status == js.Status.ZERO_WEIGHTS) & (runs.failed_step == 110))
@@ -216,6 +236,14 @@ ORDINARY = {
         lambda p, x, u: Categorical(logits=4.5 * (jnp.arange(2) == x)),
         lambda p, x, u: Normal(2.0 * x, 1.0),
     ),
+    "a censored reading": (
+        lambda p: Normal(0.0, 0.5),
+        lambda p, x, u: Normal(0.8 * x, 0.3),
+        lambda p, x, u: Custom(
+            lambda key: jnp.maximum(Normal(x, 0.2).sample(key), 0.3),
+            lambda y: jnp.where(y <= 0.3, norm.logcdf(0.3, x, 0.2), norm.logpdf(y, x, 0.2)),
+        ),
+    ),
     "two modes": (
         lambda p: Normal(),
         lambda p, x, u: Normal(grow(x), 3.0),
@@ -237,6 +265,7 @@ ORDINARY = {
 
 
 @pytest.mark.parametrize("functions", ORDINARY.values(), ids=ORDINARY)
+@pytest.mark.slow
 def test_ordinary_models_raise_no_alarm(functions):
     ordinary = js.StateSpaceModel(*functions)
 
@@ -320,3 +349,18 @@ def test_a_particle_with_a_little_weight_still_can(key):
         return js.particle_filter(key, forked, None, ys, num_particles=100, ess_threshold=0).status
 
     assert (run(10.0), run(30.0)) == (js.Status.INVALID_DENSITY, js.Status.OK)
+
+
+def test_a_weightless_particle_comes_back_under_a_gradient_too(key):
+    forked = js.StateSpaceModel(
+        lambda p: Categorical(np.array([0.8, 0.2])),
+        lambda p, x, u: x,
+        lambda p, x, u: Custom(log_prob=lambda y: jnp.where(x == 1, p * y, 0)),
+    )
+
+    def log_likelihood(p):
+        return js.particle_filter(key, forked, p, [-40.0, 70.0], num_particles=999).log_likelihood
+
+    value, slope = jax.value_and_grad(log_likelihood)(1.0)
+    assert (value, slope) == approx((30 + np.log(0.2), 30), abs=0.3)
+    assert value == approx(log_likelihood(1.0))

@@ -23,10 +23,10 @@ def filters(model, params, ys, count=60, num_particles=3000, **options):
 
 
 def assert_matches(runs, exact, pick=lambda x: x):
-    assert_likelihood(runs.log_likelihood, exact.log_likelihood)
-    assert_mean(runs.log_likelihood_steps, exact.steps, bias=0.01)
-    assert_mean(pick(runs.mean), exact.filtered[0], bias=0.005)
-    assert_mean(pick(runs.variance), exact.filtered[1], bias=0.01)
+    assert_likelihood(runs.log_likelihood, exact.log_likelihood, error=0.02)
+    assert_mean(runs.log_likelihood_steps, exact.steps, bias=0.01, error=0.007)
+    assert_mean(pick(runs.mean), exact.filtered[0], bias=0.005, error=0.007)
+    assert_mean(pick(runs.variance), exact.filtered[1], bias=0.01, error=0.008)
 
 
 def test_the_exact_filter_has_the_known_answers():
@@ -44,7 +44,7 @@ def test_agrees_with_kalman_at_every_threshold_and_is_unbiased_with_five_particl
 
         for threshold in (0, 0.3, 0.8, 1):
             runs = js.map_runs(one, keys(count), np.full(count, threshold, float))
-            assert_mean(np.exp(runs.log_likelihood + 3.6210), 1, bias=1e-4)
+            assert_mean(np.exp(runs.log_likelihood + 3.6210), 1, bias=1e-4, error=0.01)
             if size > 5:
                 assert_matches(runs, linear_exact(0.8, Y, U))
 
@@ -57,12 +57,18 @@ def test_a_missing_row(threshold, proposal):
     assert not runs.log_likelihood_steps[:, 1].any()
 
 
+def test_noise_cannot_pass_for_agreement():
+    with pytest.raises(AssertionError, match="too noisy"):
+        assert_mean(np.tile([-1.0, 1.0], 50), 0.2)
+
+
 def test_the_comparison_can_fail():
     with pytest.raises(AssertionError):
         assert_matches(filters(linear, 0.7, Y, inputs=U), linear_exact(0.8, Y, U))
 
 
 @pytest.mark.parametrize("resampler", SCHEMES)
+@pytest.mark.slow
 def test_agrees_with_the_forward_algorithm(resampler):
     ys = np.array([0.1, 2.5, 1.0, -0.7, 1.8, 2.2])
     total, rows = forward([0.8, 0.2], hidden_moves(0.8), stats.norm.pdf(ys[:, None], [0, 2]))
@@ -70,7 +76,7 @@ def test_agrees_with_the_forward_algorithm(resampler):
         hidden, 0.8, ys, resampler=resampler, ess_threshold=0.9, record=lambda w: w.pmf(2)
     )
     assert runs.final.particles.samples.dtype == jnp.int32
-    assert_likelihood(runs.log_likelihood, total)
+    assert_likelihood(runs.log_likelihood, total, error=0.008)
     assert_mean(runs.recorded, rows, bias=1e-3)
     assert_mean(runs.variance, rows.prod(1), bias=1e-3)
 
@@ -196,7 +202,7 @@ def test_each_numerical_failure_names_its_cause(key):
 def test_an_outlier_leaves_the_numbers_finite(size, key):
     ys = [0, 1e6, 1e12, 0]
     run = js.particle_filter(key, linear, 0.8, ys, num_particles=size)
-    assert run.status == (js.Status.LOST_TRACK if size > 1 else js.Status.OK)
+    assert run.status == js.Status.LOST_TRACK
     assert run.log_likelihood == approx(-2e24, rel=1e-3)
     assert np.all((run.ess >= 1) & (run.ess <= size * 1.0001))
     assert run.final.particles.weights.sum() == approx(1)
@@ -294,7 +300,10 @@ def test_a_long_run_in_pieces_is_the_whole_run(inputs, rows, key, monkeypatch):
 
     whole = run()
     monkeypatch.setattr("jaxsamp.filtering.filter._PIECE", 20)
-    assert_same(run(), whole, 1e-4)
+    pieces = run()
+    assert_same(pieces._replace(final=None), whole._replace(final=None), 1e-4)
+    for field in ("samples", "ess", "log_normalizer", "log_normalizer_error"):
+        assert_same(*(getattr(x.final.particles, field) for x in (pieces, whole)), 1e-4)
 
 
 def test_series_of_different_lengths_share_a_batch(key):
@@ -342,8 +351,8 @@ def test_memory_is_particles_plus_steps(key):
 
 def test_simulation_and_the_joint_density_align_with_the_filter():
     paths = js.map_runs(lambda key: js.simulate(key, linear, 0.8, 3, inputs=U), keys(20_000))
-    assert_mean(paths.observations, [1, -1.2, 2.04])
-    assert_mean((paths.observations - paths.states) ** 2, 0.25)
+    assert_mean(paths.observations, [1, -1.2, 2.04], error=0.02)
+    assert_mean((paths.observations - paths.states) ** 2, 0.25, error=0.004)
     x0, xs = float(paths.initial[0]), np.asarray(paths.states[0])
     moves = stats.norm.logpdf(xs, 0.8 * np.r_[x0, xs[:-1]] + U).sum()
     expected = stats.norm.logpdf(x0) + moves + np.nansum(stats.norm.logpdf(GAPPED, xs, 0.5))
@@ -411,4 +420,4 @@ def test_a_filter_given_the_key_of_a_simulation_shares_no_noise_with_it():
         run = js.particle_filter(key, linear, 0.8, Y, num_particles=1)
         return run.mean * jnp.stack([truth.states, truth.observations])
 
-    assert_mean(js.map_runs(both, keys(2000)), 0)
+    assert_mean(js.map_runs(both, keys(2000)), 0, error=0.09)

@@ -43,15 +43,15 @@ def scores(
     ],
 )
 def test_the_mean_gradient_is_the_kalman_score(options):
-    assert_mean(scores(linear, 0.8, Y, inputs=U, **options), -0.0720, bias=2e-3)
-    assert_mean(scores(linear, 0.8, GAPPED, inputs=U, **options), -0.9132, bias=2e-3)
+    assert_mean(scores(linear, 0.8, Y, inputs=U, **options), -0.0720, bias=2e-3, error=0.02)
+    assert_mean(scores(linear, 0.8, GAPPED, inputs=U, **options), -0.9132, bias=2e-3, error=0.01)
 
 
 @pytest.mark.parametrize("length", [1, 13, 24])
 def test_series_that_do_and_do_not_fill_their_blocks(length, key):
     ys = np.asarray(js.simulate(key, linear, 0.8, length).observations)
     exact = slope(lambda a: linear_exact(a, ys).log_likelihood, 0.7)
-    assert_mean(scores(linear, 0.7, ys), exact, bias=0.02)
+    assert_mean(scores(linear, 0.7, ys), exact, bias=0.02, error=0.08)
 
 
 def test_the_bias_shrinks_as_the_particles_grow():
@@ -66,7 +66,7 @@ def test_filtered_means():
     found = scores(
         linear, 0.8, Y, of=lambda run: run.mean, by=jax.jacrev, inputs=U, ess_threshold=1
     )
-    assert_mean(found, exact, bias=1e-3)
+    assert_mean(found, exact, bias=1e-3, error=0.005)
 
 
 def test_the_value_is_unchanged(key):
@@ -80,7 +80,7 @@ def test_a_hidden_markov_model():
     ys = np.array([0.1, 2.5, 1.0, -0.7, 1.8, 2.2])
     likelihoods = stats.norm.pdf(ys[:, None], [0, 2])
     exact = slope(lambda p: forward([p, 1 - p], hidden_moves(p), likelihoods)[0], 0.8)
-    assert_mean(scores(hidden, 0.8, ys), exact, bias=5e-3)
+    assert_mean(scores(hidden, 0.8, ys), exact, bias=5e-3, error=0.005)
 
 
 @pytest.mark.parametrize("coin", [lambda p: Categorical(jnp.array([1 - p, p])), numpyro.Bernoulli])
@@ -91,7 +91,7 @@ def test_a_discrete_part_beside_a_continuous_one(coin):
         lambda p, x, u: Normal(x[0] + x[1], 0.8),
     )
     exact = slope(lambda p: np.log(stats.norm.pdf(1, [p, p + 1]) @ [1 - p, p]), 0.3)
-    assert_mean(scores(model, 0.3, [1.0]), exact, bias=1e-3)
+    assert_mean(scores(model, 0.3, [1.0]), exact, bias=1e-3, error=0.005)
 
 
 def test_a_poisson_transition():
@@ -117,7 +117,12 @@ def test_what_a_model_closes_over_is_differentiated():
         )
         return js.particle_filter(key, model, None, Y, inputs=U, num_particles=5000).log_likelihood
 
-    assert_mean(js.map_runs(lambda key: jax.grad(one, 1)(key, 0.8), keys(100)), -0.072, bias=2e-3)
+    assert_mean(
+        js.map_runs(lambda key: jax.grad(one, 1)(key, 0.8), keys(100)),
+        -0.072,
+        bias=2e-3,
+        error=0.02,
+    )
 
 
 def test_a_smooth_simulator_passes_its_gradient():
@@ -125,7 +130,7 @@ def test_a_smooth_simulator_passes_its_gradient():
         return Custom(lambda key: a * x + u + jax.random.normal(key), has_rsample=True)
 
     model = js.StateSpaceModel(linear.initial, move, linear.observation)
-    assert_mean(scores(model, 0.8, Y, inputs=U), -0.072, bias=2e-3)
+    assert_mean(scores(model, 0.8, Y, inputs=U), -0.072, bias=2e-3, error=0.02)
 
 
 @pytest.mark.parametrize(
@@ -177,6 +182,7 @@ def test_a_failed_run_puts_no_nan_into_a_shared_gradient():
     assert jax.grad(loss)(0.8, keys(3), inputs) == approx(alone, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_reverse_mode_memory_grows_as_the_root_of_the_length(key):
     def memory(length):
         def log_likelihood(a, ys):
@@ -201,7 +207,7 @@ def test_a_simulation_has_pathwise_gradients_or_none(key):
         jax.jacfwd(lambda k, a: js.simulate(k, linear, a, 2, inputs=U[:2]).observations, 1),
         (0, None),
     )
-    assert_mean(tangents(keys(1000), 0.8), [0, 1])
+    assert_mean(tangents(keys(1000), 0.8), [0, 1], error=0.09)
     with pytest.raises(ValueError, match="has_rsample"):
         jax.grad(lambda p: js.simulate(key, hidden, p, 5).observations.mean())(0.8)
 
@@ -229,6 +235,7 @@ def shifted_exponential(low, outside=-jnp.inf):
         (linear.initial, lambda a, x, u: shifted_exponential(a, -1e30), 1e-3),
     ],
 )
+@pytest.mark.slow
 def test_a_score_term_that_would_miss_a_moving_edge_is_nan(initial, transition, at):
     model = js.StateSpaceModel(initial, transition, linear.observation)
     assert np.isnan(scores(model, at, Y, 1, 1000)).all()
@@ -252,4 +259,4 @@ def test_a_density_that_underflows_has_no_edge():
         return Custom(normal.sample, lambda z: jnp.log(jax.scipy.stats.norm.pdf(z, p, 0.1)))
 
     model = js.StateSpaceModel(lambda p: 0.0, narrow, linear.observation)
-    assert_mean(scores(model, 1000.0, [1000.5]), 0.5 / 0.26, bias=0.01)
+    assert_mean(scores(model, 1000.0, [1000.5]), 0.5 / 0.26, bias=0.01, error=0.02)

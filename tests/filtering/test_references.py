@@ -10,13 +10,15 @@ from jaxsamp.distributions import Binomial, Normal
 from tests.exact import assert_likelihood, keys
 from tests.models import NILE_PARAMS, column, level, measles, nile, pound_dollar, volatility
 
+pytestmark = pytest.mark.slow
+
 
 def check(model, params, ys, expected, num_particles=4000, bias=1e-3, **options):
     def one(key):
         run = js.particle_filter(key, model, params, ys, num_particles=num_particles, **options)
         return run.log_likelihood
 
-    assert_likelihood(js.map_runs(one, keys(32)), expected, bias)
+    assert_likelihood(js.map_runs(one, keys(32)), expected, bias, error=0.2)
 
 
 def test_pound_dollar(reference):

@@ -31,10 +31,10 @@ def smoothers(model, params, ys, num_particles=3000, **options):
 def test_matches_the_kalman_smoother(options):
     runs, exact = smoothers(linear, 0.8, GAPPED, inputs=U, **options), linear_exact(0.8, GAPPED, U)
     assert runs.states.shape == (40, 1001, 3)
-    assert_mean(runs.mean, exact.smoothed[0], bias=2e-3)
-    assert_mean(runs.variance, exact.smoothed[1], bias=2e-3)
-    assert_mean(runs.initial.mean(1), exact.initial[0], bias=2e-3)
-    assert_mean(runs.initial.var(1), exact.initial[1], bias=2e-3)
+    assert_mean(runs.mean, exact.smoothed[0], bias=2e-3, error=0.008)
+    assert_mean(runs.variance, exact.smoothed[1], bias=2e-3, error=0.008)
+    assert_mean(runs.initial.mean(1), exact.initial[0], bias=2e-3, error=0.008)
+    assert_mean(runs.initial.var(1), exact.initial[1], bias=2e-3, error=0.007)
 
 
 @pytest.mark.parametrize(("gaps", "mean", "sd"), [(False, 919.489, 48.24), (True, 903.411, 98.56)])
@@ -45,7 +45,7 @@ def test_nile(gaps, mean, sd):
     )
     assert (means[29], variances[29] ** 0.5) == pytest.approx((mean, sd), abs=0.01)
     assert_mean(runs.mean, means, bias=0.03 * sd)
-    assert_mean(np.sqrt(runs.variance), np.sqrt(variances), bias=0.05 * sd)
+    assert_mean(np.sqrt(runs.variance), np.sqrt(variances), bias=0.05 * sd, error=0.02)
     # Lineages alone would have merged long before the first row.
     assert len(np.unique(runs.states[0, :, 0])) == pytest.approx(runs.num_distinct[0, 0], abs=9)
     assert runs.num_distinct[0, 0] > 300
@@ -60,7 +60,7 @@ def test_a_lag_with_no_noise():
     ys = [0.5, -1.0, 1.5, -2.0, 1.0]
     exact = kalman(ys, [[0.2, 0.7], [1, 0]], np.diag([0.25, 0]), [1, 0], 1, [0, 0], np.eye(2))
     runs = smoothers(model, None, ys)
-    assert_mean(np.stack(runs.mean, -1), exact.smoothed[0], bias=5e-3)
+    assert_mean(np.stack(runs.mean, -1), exact.smoothed[0], bias=5e-3, error=0.007)
     np.testing.assert_array_equal(runs.states[0][..., :-1], runs.states[1][..., 1:])
 
 
@@ -83,8 +83,8 @@ def test_a_single_path_is_unbiased():
         js.map_runs(one, keys(40_000)).states[:, 0],
         linear_exact(0.8, GAPPED, U).smoothed,
     )
-    assert_mean(states, mean, bias=2e-3)
-    assert_mean((states - mean) ** 2, variance, bias=2e-3)
+    assert_mean(states, mean, bias=2e-3, error=0.007)
+    assert_mean((states - mean) ** 2, variance, bias=2e-3, error=0.008)
 
 
 def test_a_nan_density_between_other_particles_is_reported(key):

@@ -47,10 +47,10 @@ def test_singular_noise_is_filtered_and_smoothed_as_a_covariance_and_as_a_factor
     many = jax.jit(jax.vmap(both, (0, None)))
     for p in itertools.product(ROOTS, [False, True]):
         (runs, paths), exact = map(js.check, many(keys(40), p)), exact_track(p[0])
-        assert_likelihood(runs.log_likelihood, exact.log_likelihood)
-        assert_mean(runs.mean, exact.filtered[0], bias=0.005)
-        assert_mean(paths.mean, exact.smoothed[0], bias=0.005)
-        assert_mean(paths.variance, exact.smoothed[1], bias=0.01)
+        assert_likelihood(runs.log_likelihood, exact.log_likelihood, error=0.02)
+        assert_mean(runs.mean, exact.filtered[0], bias=0.005, error=0.02)
+        assert_mean(paths.mean, exact.smoothed[0], bias=0.005, error=0.02)
+        assert_mean(paths.variance, exact.smoothed[1], bias=0.01, error=0.03)
 
 
 def test_singular_noise_has_a_guide():
@@ -65,7 +65,7 @@ def test_singular_noise_has_a_guide():
         lambda k: js.particle_filter(k, model, None, TRACK[:, 1], **options), keys(40)
     )
     exact = kalman(TRACK[:, 1], MOVE, ROOTS[1] @ ROOTS[1].T, [0, 1], 0.25, [0, 0], np.eye(2))
-    assert_likelihood(runs.log_likelihood, exact.log_likelihood)
+    assert_likelihood(runs.log_likelihood, exact.log_likelihood, error=0.02)
 
 
 def status_of(initial, transition, params, ys=(0.0, 0.0), observation=None, proposal=None):
@@ -147,5 +147,5 @@ def test_a_custom_observation_can_handle_its_own_gaps():
         return js.particle_filter(key, model, chance, scans, num_particles=1000).log_likelihood
 
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(log_likelihood), (None, 0)))(0.8, keys(40))
-    assert_likelihood(values, exact(0.8))
-    assert_mean(slopes, slope(exact, 0.8), bias=0.01)
+    assert_likelihood(values, exact(0.8), error=0.02)
+    assert_mean(slopes, slope(exact, 0.8), bias=0.01, error=0.005)

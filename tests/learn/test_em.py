@@ -66,6 +66,7 @@ def test_the_limit(options, key):
         assert abs(fit.params[name] - value) < 4.5 * fit.monte_carlo_error[name] < 0.05
 
 
+@pytest.mark.slow
 def test_stochastic_em_on_hundreds_of_latents_knows_its_error():
     ys = np.random.default_rng(0).normal(1, 2, 400)
     log_joint, e_step = normal_means(ys)
@@ -149,6 +150,7 @@ def test_data_augmentation(key):
         assert run.log_density(theta) == approx(exact, abs=0.02)
 
 
+@pytest.mark.slow
 def test_booth_hobert(reference, key):
     ys = np.loadtxt(reference("booth_hobert.csv"), delimiter=",", skiprows=1)[:, 2].reshape(10, 15)
 
@@ -165,6 +167,7 @@ def test_booth_hobert(reference, key):
     assert fit.params == approx({"beta": 6.13216, "v": 1.76646}, rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_nile_by_particle_gibbs(key):
     flow = nile()
 

@@ -78,6 +78,7 @@ def test_iterated_filtering_of_a_linear_gaussian_model(series, key):
     assert exact(list(fit.params.values())) > best - 0.3
 
 
+@pytest.mark.slow
 def test_pound_dollar(reference, key):
     ys = pound_dollar(reference)
 
@@ -108,6 +109,7 @@ def test_pound_dollar(reference, key):
     assert np.array(list(fit.standard_errors.values())) == approx(errors, rel=0.3)
 
 
+@pytest.mark.slow
 def test_many_starts_with_a_fixed_parameter(series):
     def fit(key, a):
         start, constraints = (
@@ -169,6 +171,7 @@ def test_a_simulator_is_sent_to_iterated_filtering(key):
         js.maximize_likelihood(key, model, 1.0, Y, num_particles=50)
 
 
+@pytest.mark.slow
 def test_consett_measles(reference, key):
     ys, unit = column(reference("consett_measles.csv")), js.interval(0, 1)
     start, constraints = (
@@ -184,6 +187,7 @@ def test_consett_measles(reference, key):
     )
 
 
+@pytest.mark.slow
 def test_a_parameter_of_the_initial_state_has_no_standard_error(series, key):
     model = js.StateSpaceModel(
         lambda p: Normal(p["first"], 0.1),
@@ -219,6 +223,7 @@ def persistent():
     return fit, lambda a: kalman(ys, float(a), 0.49, 1, 1, 0, 1).log_likelihood
 
 
+@pytest.mark.slow
 def test_a_fit_turns_back_from_where_the_model_explodes(persistent, key):
     fit, exact = persistent
     found = js.check(fit(key))
@@ -227,6 +232,7 @@ def test_a_fit_turns_back_from_where_the_model_explodes(persistent, key):
     assert found.params["a"] == approx(max(np.linspace(0.93, 1, 15), key=exact), abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_fit_that_ends_where_the_model_explodes_has_not_settled(persistent, key):
     onward = optax.stateless(
         lambda slopes, _: jax.tree.map(lambda x: jnp.full_like(x, 0.03), slopes)
@@ -234,6 +240,7 @@ def test_a_fit_that_ends_where_the_model_explodes_has_not_settled(persistent, ke
     assert persistent[0](key, optimizer=onward, num_steps=10).status == js.Status.NOT_SETTLED
 
 
+@pytest.mark.slow
 def test_a_steep_but_honest_gradient_does_not_turn_a_fit_back():
     model = js.StateSpaceModel(
         noisy_ar.initial, noisy_ar.transition, lambda p, x, u: Normal(x + p["b"] * u, 0.5)

@@ -33,7 +33,7 @@ def moments():
 
 
 def assert_moments(draws, moments):
-    assert_mean(np.stack([draws, draws**2], -1).mean(1), moments)
+    assert_mean(np.stack([draws, draws**2], -1).mean(1), moments, error=0.009)
 
 
 @pytest.mark.parametrize(
@@ -53,8 +53,8 @@ def test_paths_are_exact_across_gaps_with_three_particles(options, key):
     start = {"params": 0.9, "path": (0, np.zeros(7))}
     run = js.check(js.run_chains(key, kernel, start, num_samples=2000, num_chains=64))
     states, (mean, variance) = run.samples["path"][1], linear_exact(0.9, ys).smoothed
-    assert_mean(states.mean(1), mean)
-    assert_mean(((states - mean) ** 2).mean(1), variance)
+    assert_mean(states.mean(1), mean, error=0.03)
+    assert_mean(((states - mean) ** 2).mean(1), variance, error=0.04)
 
 
 def test_particle_gibbs_is_exact_with_three_particles(moments, key):
@@ -73,6 +73,7 @@ def test_particle_gibbs_is_exact_with_three_particles(moments, key):
     assert_moments(js.check(run).samples["params"], moments)
 
 
+@pytest.mark.slow
 def test_particle_gibbs_with_a_lag_recovers_from_an_impossible_start(key):
     model = js.StateSpaceModel(
         lambda p: (Normal(), Normal()),
@@ -85,9 +86,10 @@ def test_particle_gibbs_with_a_lag_recovers_from_an_impossible_start(key):
     run = js.check(
         js.run_chains(key, kernel, start, num_samples=500, num_chains=64, num_warmup=100)
     )
-    assert_mean(np.stack(run.samples["rest"], -1).mean(1), exact.smoothed[0])
+    assert_mean(np.stack(run.samples["rest"], -1).mean(1), exact.smoothed[0], error=0.02)
 
 
+@pytest.mark.slow
 def test_pmmh_rejects_no_support_and_reports_nan(key):
     def run(observation):
         model = js.StateSpaceModel(lambda p: 0.0, lambda p, x, u: x, lambda p, x, u: observation(p))
@@ -122,6 +124,7 @@ def volatility_prior(p):
 START, MEANS = {"mu": 0, "phi": 0.9, "sigma": 0.3}, {"mu": -0.87, "phi": 0.97801, "sigma": 0.15745}
 
 
+@pytest.mark.slow
 def test_pound_dollar_by_pmmh(reference, key):
     kernel = js.pmmh(
         volatility,
@@ -133,6 +136,7 @@ def test_pound_dollar_by_pmmh(reference, key):
     assert_posterior(js.run_chains(key, kernel, START, num_samples=1500, num_warmup=400), MEANS)
 
 
+@pytest.mark.slow
 def test_pound_dollar_by_particle_gibbs(reference, key):
     ys = pound_dollar(reference)
 
@@ -156,6 +160,7 @@ def test_pound_dollar_by_particle_gibbs(reference, key):
     )
 
 
+@pytest.mark.slow
 def test_pmmh_in_gibbs_follows_its_prior(moments, key):
     def joint(p):
         return Normal(0, 0.8).log_prob(p["centre"]) + Normal(p["centre"], 0.6).log_prob(p["a"])
@@ -175,6 +180,7 @@ def test_pmmh_in_gibbs_follows_its_prior(moments, key):
     assert_moments(js.check(run).samples["a"], moments)
 
 
+@pytest.mark.slow
 def test_pmmh_resumes_on_longer_data(key):
     short, long = (
         js.pmmh(linear, ys, log_prior, num_particles=200, step_size=0.2)

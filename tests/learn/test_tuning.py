@@ -24,6 +24,7 @@ def log_likelihoods(model, params, ys, proposal, num_particles=256, count=300):
 
 
 @pytest.mark.parametrize("size", [5, 10])
+@pytest.mark.slow
 def test_linear_gaussian_tuning_nears_the_locally_optimal_proposal(size, key):
     rng = np.random.default_rng(size)
     move = 0.42 ** (1 + np.abs(np.subtract.outer(range(size), range(size))))
@@ -47,7 +48,7 @@ def test_linear_gaussian_tuning_nears_the_locally_optimal_proposal(size, key):
     found = log_likelihoods(model, None, new, tuned.proposal)
     assert found.std() < 1.2 * log_likelihoods(model, None, new, optimal).std()
     exact = kalman(new, move, noise, look, 0.01 * np.eye(size), np.zeros(size), np.eye(size))
-    assert_likelihood(found, exact.log_likelihood)
+    assert_likelihood(found, exact.log_likelihood, error=0.02)
     js.particle_filter(key, model, None, old, num_particles=9, proposal=tuned.proposal)
     with compilations() as seen:
         js.particle_filter(key, model, None, new, num_particles=9, proposal=tuned.proposal)
@@ -65,6 +66,7 @@ def growth(observation):
 @pytest.mark.parametrize(
     "observation", [lambda x: Normal(x + x**3 / 20, 0.05), lambda x: Poisson(100 * jnp.exp(x / 2))]
 )
+@pytest.mark.slow
 def test_a_nonlinear_model_beats_a_bootstrap_filter_with_ten_times_the_particles(observation, key):
     model = growth(observation)
     ys = js.simulate(key, model, None, 50).observations
@@ -81,6 +83,7 @@ def test_a_nonlinear_model_beats_a_bootstrap_filter_with_ten_times_the_particles
         (growth(lambda x: Normal(x**2 / 5, 1)), None),
     ],
 )
+@pytest.mark.slow
 def test_tuning_does_no_harm(model, params, key):
     ys = js.simulate(key, model, params, 50).observations
     tuned = js.check(js.tune_filter_proposal(key, model, params, ys))
@@ -117,9 +120,10 @@ def test_the_default_family_is_exact_for_a_mixed_state_and_so_is_its_gradient(ke
         lambda key: jax.value_and_grad(log_likelihood)(0.8, key), keys(200)
     )
     assert_likelihood(values, exact(0.8))
-    assert_mean(scores, slope(exact, 0.8), bias=5e-3)
+    assert_mean(scores, slope(exact, 0.8), bias=5e-3, error=0.02)
 
 
+@pytest.mark.slow
 def test_a_neural_network_trained_on_a_batch_of_series(key):
     def network(q, p, x, u, y):
         features = jnp.stack([x, y])
@@ -209,6 +213,7 @@ def test_metropolis_tuning_suits_every_coordinate(key):
     )
 
 
+@pytest.mark.slow
 def test_tuning_survives_a_row_where_linearising_fails(key):
     def bearings(x):
         gaps = x - jnp.array([[0.0, 0.0], [3.0, 0.0]])

@@ -38,18 +38,19 @@ def draws(kernel, initial, num_samples=1000, num_chains=100, **options):
     return js.check(run).samples
 
 
+@pytest.mark.slow
 def test_two_modes():
     kernels = [js.slice_sampler(two_modes, width=width) for width in (0.01, 1, 100)]
     for kernel in (js.metropolis(two_modes, step_size=1.5), *kernels):
         x = draws(kernel, 0)
-        assert_mean(np.stack([x, x**2], -1).mean(1), [0, 4.25])
+        assert_mean(np.stack([x, x**2], -1).mean(1), [0, 4.25], error=0.08)
 
 
 def test_the_hastings_term():
     kernel = js.metropolis_hastings(
         Gamma(3, 1).log_prob, lambda x: numpyro.LogNormal(jnp.log(x), 1.0)
     )
-    assert_mean(draws(kernel, 1).mean(1), 3)
+    assert_mean(draws(kernel, 1).mean(1), 3, error=0.006)
 
 
 def test_a_discrete_proposal():
@@ -86,7 +87,7 @@ def test_gibbs_on_a_correlated_normal(rho):
         jax.random.key(0), kernel, {"x": 0, "y": 0}, num_samples=1000, num_chains=100
     )
     x, y = run.samples["x"], run.samples["y"]
-    assert_mean(np.stack([x * x, x * y, y * y], -1).mean(1), [1, rho, 1])
+    assert_mean(np.stack([x * x, x * y, y * y], -1).mean(1), [1, rho, 1], error=0.03)
     assert np.all(run.acceptance_rate == 1) == (rho == 0.8)
 
 
@@ -100,7 +101,9 @@ def test_a_block_of_names_and_a_discrete_variable():
     )
     found = draws(kernel, {"k": 0.0, "x": 0, "y": 0}, num_warmup=0)
     assert found["k"].dtype == jnp.int32
-    assert_mean(np.stack([found["x"], found["x"] * found["y"]], -1).mean(1), [0.7, 0.5])
+    assert_mean(
+        np.stack([found["x"], found["x"] * found["y"]], -1).mean(1), [0.7, 0.5], error=0.006
+    )
 
 
 @each_maker
@@ -120,6 +123,7 @@ def test_default_warm_up_copes_with_any_scales(make, key):
 
 
 @pytest.mark.parametrize(("size", "chains"), [(2, 1), (10, 4), (30, 4), (120, 64)])
+@pytest.mark.slow
 def test_metropolis_learns_a_walk_near_the_best(size, chains, key):
     rng = np.random.default_rng(size)
     basis = np.linalg.qr(rng.normal(size=(size, size)))[0] if size < 100 else np.eye(size)
@@ -183,7 +187,7 @@ def test_warm_up_hides_no_mode_from_r_hat(place, sd, start):
         lambda key: js.run_chains(key, kernel, start, num_samples=1).samples[:, 0, 0], keys(1000)
     )
     # Four independent chains all find the same of two equal modes in one run of eight.
-    assert_mean(np.ptp(np.sign(ends), axis=1) == 0, 1 / 8)
+    assert_mean(np.ptp(np.sign(ends), axis=1) == 0, 1 / 8, error=0.02)
 
 
 @each_maker
@@ -281,7 +285,7 @@ def test_one_failed_chain_leaves_the_rest(make, key):
     )
     sound = np.asarray(run.status == 0)
     assert 60 < sound.sum() < 140
-    assert_mean(run.samples[sound].mean(1), 1)
+    assert_mean(run.samples[sound].mean(1), 1, error=0.03)
     assert "BAD_START" in str(run.summary())
 
 

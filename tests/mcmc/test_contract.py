@@ -99,6 +99,7 @@ def test_a_wrong_kernel_fails():
 
 
 @each_kernel
+@pytest.mark.slow
 def test_tuned_chains_reach_the_target_repeat_and_resume(kernel, key):
     def run(initial, **options):
         return js.check(js.run_chains(key, kernel, initial, num_samples=37, **options))
@@ -115,6 +116,7 @@ def test_tuned_chains_reach_the_target_repeat_and_resume(kernel, key):
 
 
 @each_kernel
+@pytest.mark.slow
 def test_float64_and_fresh_keys(kernel, x64):
     checked = kernel is not KERNELS["gibbs with slice and nuts"]  # NUTS trips the checker alone
     start = {"a": np.float64(2), "b": np.ones(2)}

@@ -13,6 +13,8 @@ from jaxsamp.distributions import Categorical, Cauchy, Exponential, Gamma, Norma
 from tests.exact import assert_posterior
 from tests.models import column
 
+pytestmark = pytest.mark.slow
+
 
 def test_coal(reference, key):
     ys = column(reference("coal.csv"))

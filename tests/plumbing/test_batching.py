@@ -77,6 +77,7 @@ LAYOUT = """
 """
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_devices_or_hosts():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -98,6 +99,7 @@ def test_results_do_not_depend_on_devices_or_hosts():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's record of peak memory")
+@pytest.mark.slow
 def test_a_hundred_thousand_filters_fit_in_two_gigabytes():
     code = """
     keys = jax.random.split(jax.random.key(0), 100_000)
@@ -120,6 +122,7 @@ def test_a_hundred_thousand_filters_fit_in_two_gigabytes():
     ],
     ids=["map_runs", "run_chains", "particle_filter"],
 )
+@pytest.mark.slow
 def test_ctrl_c_stops_a_long_run(call):
     code = f"""
     import signal

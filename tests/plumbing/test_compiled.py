@@ -236,6 +236,35 @@ def test_a_derivative_rule_is_never_stale(key, monkeypatch):
         assert jax.grad(total)(1.0) == value
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_new_rule_is_seen_by_a_gradient_and_by_a_fit(wrap, key):
+    def with_slope(slope):
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvp(lambda primals, tangents: (primals[0], slope.sum() * tangents[0]))
+        return wrap(identity)
+
+    for slope in (np.float32([0, 0]), np.float32([1, 2])):
+        identity = with_slope(slope)
+        found = jax.grad(lambda a, f=identity: js.inverse_transform(key, lambda u: f(a)))(1.0)
+        assert found == slope.sum()
+        tuned = js.tune_importance_proposal(
+            key, lambda x: -(x**2), lambda q, f=identity: Normal(f(q), 2.0), 1.0, num_steps=2
+        )
+        assert tuned.status == (js.Status.OK if slope.any() else js.Status.ZERO_GRADIENT)
+
+
+def test_one_function_in_two_places_may_become_two(key):
+    draws = dict.fromkeys("ab", lambda key: 1.0)
+    model = js.StateSpaceModel(
+        lambda p: {"a": 0.0, "b": 0.0},
+        lambda p, x, u: {name: Custom(draw) for name, draw in draws.items()},
+        lambda p, x, u: Normal(),
+    )
+    assert js.simulate(key, model, None, 1).states["a"] == 1
+    draws["a"] = lambda key: 2.0
+    assert js.simulate(key, model, None, 1).states["a"] == 2
+
+
 def test_the_configuration_of_jax_counts(key):
     def draw(key):
         return jax.random.normal(key, (2,))[0]
@@ -312,13 +341,23 @@ def test_repeated_calls_compile_nothing():
         assert not seen
 
 
-def test_a_repeated_gradient_compiles_nothing(key):
+def test_repeated_gradients_and_callbacks_compile_nothing(key):
     slope = jax.grad(
         lambda a: js.particle_filter(key, linear, a, Y, num_particles=5).log_likelihood
     )
-    slope(0.8)
+    closure = jax.grad(lambda a: js.inverse_transform(key, lambda u: a * a + u))
+    like = jax.ShapeDtypeStruct((), "float32")
+
+    def work(a):
+        slope(a)
+        assert closure(a) == approx(2 * a)
+        js.inverse_transform(
+            key, lambda u: jax.pure_callback(lambda x: x, like, u, vmap_method="sequential")
+        )
+
+    work(0.8)
     with compilations() as seen:
-        slope(0.7)
+        work(0.7)
     assert not seen
 
 

@@ -41,7 +41,7 @@ def test_initial_particles_are_independent_of_what_a_user_draws():
         particle = js.particle_filter(key, model, None, [np.nan], num_particles=1).mean[0]
         return particle * jax.vmap(Normal().sample)(jnp.append(jax.random.split(key, 3), key))
 
-    assert_mean(js.map_runs(products, keys(2000)), 0)
+    assert_mean(js.map_runs(products, keys(2000)), 0, error=0.04)
 
 
 @pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])

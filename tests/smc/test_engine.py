@@ -49,7 +49,7 @@ def test_a_twist_changes_the_noise_and_not_the_answer(threshold):
     ratios = [
         np.exp(runs(sd, 5, 40_000).log_gains.sum(1) - exact.log_likelihood) for sd in (None, 1.5)
     ]
-    assert_mean(np.transpose(ratios), 1)
+    assert_mean(np.transpose(ratios), 1, error=0.02)
     assert not np.allclose(*ratios)
     assert_mean(runs(1.5, 3000, 60).rows["x"][0], exact.filtered[0], bias=0.005)
 

@@ -27,7 +27,7 @@ def resample(key, weights, scheme, size=None):
 def test_offspring_are_unbiased(scheme, size):
     weights = np.array([0.5, 0.3, 0.15, 0.05])
     indices = jax.vmap(lambda key: resample(key, weights, scheme, size))(keys(40_000))
-    assert_mean((indices[..., None] == np.arange(4)).sum(1), size * weights)
+    assert_mean((indices[..., None] == np.arange(4)).sum(1), size * weights, error=0.006)
 
 
 def test_each_scheme_has_its_own_variance():
@@ -35,7 +35,7 @@ def test_each_scheme_has_its_own_variance():
     variances = {"systematic": 0.16, "stratified": 0.4, "multinomial": 0.72, "residual": 0.16}
     for scheme, variance in variances.items():
         indices = jax.vmap(lambda key, s=scheme: resample(key, [0.2, 0.4, 0.4], s))(keys(40_000))
-        assert_mean(((indices == 1).sum(1) - 1.2) ** 2, variance)
+        assert_mean(((indices == 1).sum(1) - 1.2) ** 2, variance, error=0.007)
 
 
 @pytest.mark.parametrize("offset", [0.0, 0.99999994])
