@@ -16,7 +16,7 @@ from jax import lax
 from jaxsamp._device.jaxprs import bind, interpret
 
 _MOST_TERMS = 8
-_COMBINE = {
+_COMBINE: dict[str, Any] = {
     "reduce_sum": lax.add,
     "reduce_max": jnp.maximum,
     "reduce_min": jnp.minimum,
@@ -37,7 +37,7 @@ def _apply(equation: Any, arrays: list[Any]) -> list[Any]:
     if name in _COMBINE and _is_short(arrays[0], params["axes"]):
         return [functools.reduce(_COMBINE[name], _terms(arrays[0], params["axes"]))]
     if name == "dot_general" and _is_short(arrays[0], params["dimension_numbers"][0][0]):
-        return [_dot(*arrays, params["dimension_numbers"], equation.outvars[0].aval)]
+        return [_dot(arrays[0], arrays[1], params["dimension_numbers"], equation.outvars[0].aval)]
     return bind(equation, arrays)
 
 

@@ -32,8 +32,8 @@ _FEW = 8
 # Recent variance fades at this rate for each unit of information.
 _FADING = 0.1
 # A static part that has drifted by the first variance has outgrown the blocks of `error_of_mean`.
-# By the second, one ancestor has nearly all of it.
-_WORN, _WORN_OUT = 0.25, 2.0
+# By the second, it has lost half of its diversity.
+_WORN, _WORN_OUT = 0.2, 0.7
 
 
 class Trend(NamedTuple):
