@@ -9,21 +9,10 @@ from jaxsamp._device import tricks
 from jaxsamp._device.fusion import materialize
 
 _BLOCK, _WINDOW = 32, 16
-_SMALL = 2**22
-MAX_TERM = _SMALL // _BLOCK
-"""A block of terms this large still has a sum that is exact in float32, and quick to convert."""
-MAX_COUNT = _SMALL
-"""The same holds for any terms that add up to no more than this."""
-
-
-def to_int(whole: jax.Array, limit: int = _SMALL) -> jax.Array:
-    """Floats that are whole numbers of size at most `limit`, as integers."""
-    if limit > _SMALL or whole.dtype != jnp.float32 or not tricks.uses("bitcast_to_int"):
-        return whole.astype(jnp.int32)
-    # XLA's conversion saturates, which stops a CPU from vectorising it. Adding 1.5 * 2**23 leaves
-    # the integer in the low bits.
-    shift = np.float32(3 * _SMALL)
-    return lax.bitcast_convert_type(whole + shift, jnp.int32) - shift.view(np.int32)
+MAX_COUNT = 2**22
+"""Terms that add up to no more than this have sums that are exact in float32."""
+MAX_TERM = MAX_COUNT // _BLOCK
+"""Each block of terms this large does."""
 
 
 def term_type() -> type:
@@ -37,18 +26,11 @@ def prefix_sum(terms: jax.Array) -> tuple[jax.Array, jax.Array]:
         return _sum_by_windows(terms.astype(jnp.int32))
     if not tricks.uses("matmul_prefix_sum"):
         sums = jnp.cumsum(terms.astype(jnp.int32), dtype=jnp.int32)
-    elif len(terms) <= _BLOCK:
-        sums = _cumsum(terms.astype(jnp.int32))
+    elif len(terms) <= _BLOCK:  # one kernel, where XLA's own takes five
+        sums = jnp.where(np.tri(len(terms), dtype=bool).T, terms[:, None], 0).sum(0, jnp.int32)
     else:
         sums = _sum_by_blocks(terms.astype(jnp.float32))
     return sums, sums[-1]
-
-
-def _cumsum(terms: jax.Array) -> jax.Array:
-    if len(terms) > _BLOCK:
-        return jnp.cumsum(terms, dtype=terms.dtype)
-    # One kernel, where XLA's own takes five.
-    return jnp.where(np.tri(len(terms), dtype=bool).T, terms[:, None], 0).sum(0, terms.dtype)
 
 
 def _sum_by_blocks(terms: jax.Array) -> jax.Array:
@@ -59,10 +41,10 @@ def _sum_by_blocks(terms: jax.Array) -> jax.Array:
     blocks = jnp.hstack([row, row[:, : -size % _BLOCK]]).reshape(-1, _BLOCK)
     triangle = np.triu(np.ones((_BLOCK, _BLOCK), np.float32))
     within = jnp.matmul(blocks, triangle, precision="highest")
-    totals = to_int(within[:, -1])
-    before = jnp.broadcast_to((_cumsum(totals) - totals)[:, None], blocks.shape)
+    totals = within[:, -1].astype(jnp.int32)
+    before = jnp.broadcast_to((jnp.cumsum(totals, dtype=jnp.int32) - totals)[:, None], blocks.shape)
     # Fused with the reshape, the broadcast would leave the next pass scalar and three times slower.
-    return jnp.add(*materialize(to_int(within), before)).reshape(-1)[:size]
+    return jnp.add(*materialize(within.astype(jnp.int32), before)).reshape(-1)[:size]
 
 
 def _sum_by_windows(terms: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -8,7 +8,6 @@ import jax
 CPU = frozenset(
     {
         "batch_last",
-        "bitcast_to_int",
         "cache_blocking",
         "compact_retries",
         "flat_short_noise",

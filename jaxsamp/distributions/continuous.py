@@ -27,7 +27,6 @@ class Normal(FromNoise):
 
 @jax.custom_jvp
 def _normal_log_prob(gap: jax.Array, scale: jax.Array) -> jax.Array:
-    # Nothing stands between `scale` and its log, so that XLA cancels a scale of exp(x).
     z = jnp.where(jnp.isinf(gap), gap, gap / scale)
     smooth = -0.5 * jnp.square(z) - jnp.log(scale) - LOG_ROOT_TWO_PI
     return jnp.where(scale == 0, jnp.where(gap == 0, jnp.inf, -jnp.inf * jnp.abs(gap)), smooth)

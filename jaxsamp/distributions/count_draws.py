@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp._device.prefix_sum import to_int
 from jaxsamp.distributions.retry import Stream, elementwise, uniforms, until_accepted
 from jaxsamp.distributions.saddle import log_binomial, log_poisson
 
@@ -70,7 +69,7 @@ def _candidate(u: jax.Array, a: jax.Array, b: jax.Array, mean: jax.Array, shift:
     edge, floor = jnp.minimum(u, 1 - u), jnp.floor(mean)
     offset = jnp.floor((2 * a / edge + b) * (u - 0.5) + (mean - floor + shift))
     offset = jnp.clip(offset, -30 * b, 30 * b)
-    steps = to_int(offset) if jnp.result_type(int) == jnp.int32 else offset.astype(int)
+    steps = offset.astype(int)
     return floor.astype(int) + steps, offset - (mean - floor), a / edge**2 + b
 
 

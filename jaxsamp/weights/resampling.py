@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp._device.prefix_sum import MAX_TERM, prefix_sum, to_int
+from jaxsamp._device.prefix_sum import MAX_TERM, prefix_sum
 from jaxsamp._jax.indexing import cumulative_counts, owners, take
 from jaxsamp._jax.random import Key, as_uniforms, integers, uniform
 from jaxsamp._jax.user_code import as_function
@@ -89,7 +89,7 @@ def _one_per_slot(whole: jax.Array, num_samples: int, passed: Callable[..., Any]
     """Cut the total weight into equal slots, and count their points that each sample passes."""
     sums, total = prefix_sum(whole)
     reach = sums.astype(jnp.float32) * (num_samples / jnp.maximum(total, 1).astype(jnp.float32))
-    counts = jnp.minimum(to_int(passed(reach), num_samples), num_samples)
+    counts = jnp.minimum(passed(reach).astype(jnp.int32), num_samples)
     return jnp.where(sums == total, num_samples, counts)
 
 
@@ -102,7 +102,7 @@ def _stratified(key: Key, offset: jax.Array, whole: jax.Array, num_samples: int)
 
     def passed(reach: jax.Array) -> jax.Array:
         floor = jnp.floor(reach)
-        slots = jnp.minimum(to_int(floor, num_samples), num_samples - 1)
+        slots = jnp.minimum(floor.astype(jnp.int32), num_samples - 1)
         return floor + (reach - floor > take(offsets, slots))
 
     return _one_per_slot(whole, num_samples, passed)

@@ -9,7 +9,7 @@ import jaxsamp as js
 from jaxsamp._device import compiler, tricks
 from jaxsamp._device.gather import gather
 from jaxsamp._device.logsumexp import peak_and_sums
-from jaxsamp._device.prefix_sum import MAX_TERM, prefix_sum, to_int
+from jaxsamp._device.prefix_sum import MAX_TERM, prefix_sum
 from jaxsamp._jax.vmap import fast_vmap
 from jaxsamp.distributions import Binomial, Gamma, Normal, Uniform
 from tests.exact import assert_likelihood, assert_mean, assert_same, keys
@@ -75,7 +75,6 @@ def products(key):
 
 USES = {
     "batch_last": [chains],
-    "bitcast_to_int": [lambda key: to_int(np.float32([-(2**22), -1, 0, 7, 2**22]))],
     "cache_blocking": [counts],
     "compact_retries": [counts, lambda key: Gamma(np.linspace(1, 9, 600)).sample(key)],
     "flat_short_noise": [noise],
