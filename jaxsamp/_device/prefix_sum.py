@@ -12,7 +12,7 @@ _BLOCK, _WINDOW = 32, 16
 MAX_COUNT = 2**22
 """Terms that add up to no more than this have sums that are exact in float32."""
 MAX_TERM = MAX_COUNT // _BLOCK
-"""Each block of terms this large does."""
+"""A block of terms this large adds up to no more than that."""
 
 
 def term_type() -> type:

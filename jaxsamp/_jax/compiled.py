@@ -123,19 +123,13 @@ def _prepare(job: _Job, *args: PyTree) -> Callable[..., PyTree]:
     if now and now.was_remembered:
         program, tape = trace()
     captured, program.captured = list(map(_frozen, program.captured)), []
-    is_reusable = not any(isinstance(x, jax.core.Tracer) for x in captured)
-    if tracing and not (now and (is_reusable or not jax.config.jax_check_tracer_leaks)):  # type: ignore[attr-defined]
+    is_traced = _has_tracers(captured)
+    if tracing and (not now or (is_traced and jax.config.jax_check_tracer_leaks)):  # type: ignore[attr-defined]
         # No cache may hold a derivative rule that was not checked, or a tracer if JAX minds.
         return functools.partial(jax.jit(lambda *args: program(*args)), captured)
-    rules = now.code if now and tracing else None
-    captured = captured if tracing else jax.device_put(captured)
-    call = functools.partial(executable(program, donate=2, rules=rules), captured)
-    if (
-        now
-        and tape.is_complete
-        and is_reusable
-        and not any(isinstance(x, jax.core.Tracer) for x in now.captured)
-    ):
+    run = executable(program, donate=2, rules=now.code if now and tracing else None)
+    call = functools.partial(run, captured if tracing else jax.device_put(captured))
+    if now and tape.is_complete and not (is_traced or _has_tracers(now.captured)):
         last["tape"] = tape
         _slot((key, now.code)).update(call=call, captured=list(map(_frozen, now.captured)))
     return call
@@ -159,7 +153,12 @@ def _executable(
 
 @functools.lru_cache(2 * _KEPT)
 def _slot(key: Hashable) -> dict[str, Any]:
+    """A place to keep things, for as long as its key is among those used last."""
     return {}
+
+
+def _has_tracers(arrays: list[Any]) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in arrays)
 
 
 def _frozen(array: Any) -> Any:

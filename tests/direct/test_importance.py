@@ -68,6 +68,7 @@ def covers(estimate, exact):
 @pytest.mark.parametrize(
     ("schemes", "size"), [(("systematic", "residual"), 3000), (("multinomial", "stratified"), 500)]
 )
+@pytest.mark.slow
 def test_intervals_cover_after_resampling(schemes, size):
     def run(key):
         draw, first, second = jax.random.split(key, 3)

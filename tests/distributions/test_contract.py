@@ -84,6 +84,7 @@ def test_draws_fit(cls, key):
 
 
 @each_class
+@pytest.mark.slow
 def test_draws_with_a_key_each_fit_and_do_not_depend_on_the_batch(cls):
     twin, (usual, *_), _ = CONTRACT[cls]
     many = keys(20_000)
@@ -139,6 +140,7 @@ def test_edges_of_the_support_have_the_right_density_and_a_finite_gradient(cls):
 
 
 @each_class
+@pytest.mark.slow
 def test_gradients(cls, key):
     twin, (usual, *_), _ = CONTRACT[cls]
     x = twin(*usual).ppf(0.4)

@@ -70,10 +70,11 @@ def test_errors_match_the_spread_over_keys(p, threshold):
     [
         (3, 0, {}),
         (30, 0.5, {"resampler": "multinomial", "size": 501}),
-        pytest.param(30, 1, {"resampler": "residual", "size": 200}, marks=pytest.mark.slow),
-        pytest.param(2000, 0.5, {"size": 4000}, marks=pytest.mark.slow),
+        (30, 1, {"resampler": "residual", "size": 200}),
+        (2000, 0.5, {"size": 4000}),
     ],
 )
+@pytest.mark.slow
 def test_errors_of_other_series_and_schemes(length, threshold, options):
     runs = filters(
         AUTOREGRESSION, series(AUTOREGRESSION, length), 200, threshold=threshold, **options
@@ -101,6 +102,7 @@ def test_errors_and_normalisers_go_on_across_start():
 
 
 @pytest.mark.parametrize("p", [AUTOREGRESSION, LEVEL])
+@pytest.mark.slow
 def test_a_filters_particles_remember_their_ancestors(p):
     ys = np.where(np.arange(ROWS) % 10 == 9, np.nan, series(p))
     mean, variance = exact(p, ys).filtered
@@ -170,7 +172,7 @@ def test_a_static_part_has_honest_errors_until_it_wears_out():
     )
     assert np.all((runs.status == js.Status.LOST_TRACK) & (runs.failed_step > 10))
     covers = np.abs(runs.mean[0] - means[:, 0]) < 2.5 * runs.mean_error[0]
-    assert covers.mean(0).min() > 0.8
+    assert covers[:, :100].mean() > 0.85 and covers[:, 100:].mean() > 0.9
     assert np.mean(np.isfinite(runs.mean_error[0][:, 50])) > 0.8
 
 
@@ -313,6 +315,7 @@ def test_float64_resolves_map_coordinates(key, x64):
     assert far.log_likelihood == approx(near.log_likelihood, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_particle_with_no_weight_cannot_fail_a_run():
     returns = 100 * np.diff(np.log(sp500.load()["Adj Close"].to_numpy()))[-700:]
 

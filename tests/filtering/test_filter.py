@@ -34,7 +34,9 @@ def test_the_exact_filter_has_the_known_answers():
     assert linear_exact(0.8, GAPPED, U).filtered[0] == approx([1.4339, -0.8529, 2.0401], abs=1e-4)
 
 
-@pytest.mark.parametrize("resampler", SCHEMES)
+@pytest.mark.parametrize(
+    "resampler", [SCHEMES[0], *(pytest.param(x, marks=pytest.mark.slow) for x in SCHEMES[1:])]
+)
 def test_agrees_with_kalman_at_every_threshold_and_is_unbiased_with_five_particles(resampler):
     for size, count in ((3000, 60), (5, 60_000)):
 
@@ -51,6 +53,7 @@ def test_agrees_with_kalman_at_every_threshold_and_is_unbiased_with_five_particl
 
 @pytest.mark.parametrize("threshold", [0, 1])
 @pytest.mark.parametrize("proposal", [None, linear_guide])
+@pytest.mark.slow
 def test_a_missing_row(threshold, proposal):
     runs = filters(linear, 0.8, GAPPED, inputs=U, ess_threshold=threshold, proposal=proposal)
     assert_matches(runs, linear_exact(0.8, GAPPED, U))
@@ -94,6 +97,7 @@ PAIRS = np.array([[1.0, 0.2], [np.nan, -1.0], [0.3, np.nan], [np.nan, np.nan], [
         (lambda x: Custom(log_prob=Normal(x, 1.0).log_prob), np.eye(2)),
     ],
 )
+@pytest.mark.slow
 def test_partly_missing_rows(observation, error):
     model = js.StateSpaceModel(
         lambda p: Normal(jnp.zeros(2), 1),
@@ -403,6 +407,7 @@ def test_mistakes_inside_an_observation_are_explained(observation, words, key):
 
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("update", [jnp.add, jnp.subtract, lambda x, n: -x - n])
+@pytest.mark.slow
 def test_a_simulator_cannot_hide_an_invalid_count_in_a_sum(update, wide, key):
     model = js.StateSpaceModel(
         lambda p: 300,

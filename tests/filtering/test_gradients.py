@@ -48,6 +48,7 @@ def test_the_mean_gradient_is_the_kalman_score(options):
 
 
 @pytest.mark.parametrize("length", [1, 13, 24])
+@pytest.mark.slow
 def test_series_that_do_and_do_not_fill_their_blocks(length, key):
     ys = np.asarray(js.simulate(key, linear, 0.8, length).observations)
     exact = slope(lambda a: linear_exact(a, ys).log_likelihood, 0.7)
@@ -166,6 +167,7 @@ def test_undeclared_bounds_that_move_give_nan():
     ).all()
 
 
+@pytest.mark.slow
 def test_a_failed_run_puts_no_nan_into_a_shared_gradient():
     model = js.StateSpaceModel(
         linear.initial, linear.transition, lambda a, x, u: Normal(x, a * jnp.sqrt(u))

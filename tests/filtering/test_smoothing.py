@@ -87,6 +87,7 @@ def test_a_single_path_is_unbiased():
     assert_mean((states - mean) ** 2, variance, bias=2e-3, error=0.008)
 
 
+@pytest.mark.slow
 def test_a_nan_density_between_other_particles_is_reported(key):
     def rise(p, x, u):
         return Custom(

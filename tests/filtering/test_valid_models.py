@@ -53,6 +53,7 @@ def test_singular_noise_is_filtered_and_smoothed_as_a_covariance_and_as_a_factor
         assert_mean(paths.variance, exact.smoothed[1], bias=0.01, error=0.03)
 
 
+@pytest.mark.slow
 def test_singular_noise_has_a_guide():
     model = js.StateSpaceModel(
         tracker.initial,

@@ -60,6 +60,7 @@ def test_one_step(options, key):
         {},
     ],
 )
+@pytest.mark.slow
 def test_the_limit(options, key):
     fit = js.check(js.monte_carlo_em(key, log_joint, START, FIVE, constraints=POSITIVE, **options))
     for name, value in {"m": 1.2, "v": 3.56}.items():
@@ -190,6 +191,7 @@ def test_the_nile_by_particle_gibbs(key):
     assert loss(np.log(list(js.check(fit).params.values()))) < best.fun + 0.02
 
 
+@pytest.mark.slow
 def test_a_numerical_m_step_with_no_usable_gradient_fails(key):
     def masked(p, z):
         return log_joint(p, z) + jnp.where(False, jnp.nan * p["m"], 0)

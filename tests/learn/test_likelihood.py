@@ -133,6 +133,7 @@ def test_many_starts_with_a_fixed_parameter(series):
     assert (fits.params["r"][0], fits.standard_errors["r"][0]) == (1, 0)
 
 
+@pytest.mark.slow
 def test_a_fit_that_goes_wrong_says_so_and_keeps_its_trace(series, key):
     def fit(rate):
         return js.maximize_likelihood(
@@ -155,6 +156,7 @@ def test_a_fit_that_goes_wrong_says_so_and_keeps_its_trace(series, key):
     )
 
 
+@pytest.mark.slow
 def test_a_rounded_parameter_has_no_gradient(key):
     model = js.StateSpaceModel(
         lambda p: jnp.round(p[1] * 100), lambda p, x, u: Normal(p[0] * x, 1), linear.observation

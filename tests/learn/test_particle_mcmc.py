@@ -39,6 +39,7 @@ def assert_moments(draws, moments):
 @pytest.mark.parametrize(
     "options", [{"num_particles": 10}, {"num_particles": 3, "proposal": linear_guide}]
 )
+@pytest.mark.slow
 def test_pmmh_is_exact_with_few_particles(options, moments, key):
     kernel = js.pmmh(linear, YS, log_prior, inputs=INPUTS, **options)
     run = js.check(js.run_chains(key, kernel, 0, num_samples=4000, num_chains=64))
@@ -57,6 +58,7 @@ def test_paths_are_exact_across_gaps_with_three_particles(options, key):
     assert_mean(((states - mean) ** 2).mean(1), variance, error=0.04)
 
 
+@pytest.mark.slow
 def test_particle_gibbs_is_exact_with_three_particles(moments, key):
     def log_density(p):
         return log_prior(p["params"]) + linear.log_joint(p["params"], p["path"], YS, INPUTS)

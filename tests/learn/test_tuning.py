@@ -93,6 +93,7 @@ def test_tuning_does_no_harm(model, params, key):
     )
 
 
+@pytest.mark.slow
 def test_the_default_family_is_exact_for_a_mixed_state_and_so_is_its_gradient(key):
     model = js.StateSpaceModel(
         lambda a: {"x": Normal(), "lag": 0.0, "coin": 0},

@@ -107,6 +107,7 @@ def test_a_block_of_names_and_a_discrete_variable():
 
 
 @each_maker
+@pytest.mark.slow
 def test_default_warm_up_copes_with_any_scales(make, key):
     scales, centres = np.geomspace(0.01, 300, 6), np.array([5, -5, 0, 30, 0, 1000])
     run = js.run_chains(
@@ -178,6 +179,7 @@ def test_warm_up_leaves_none_of_many_chains_behind(key):
     [(3, 0.001, np.zeros(3)), (1e4, 1, Normal(np.zeros(2), 1e4))],
     ids=["narrow", "distant"],
 )
+@pytest.mark.slow
 def test_warm_up_hides_no_mode_from_r_hat(place, sd, start):
     def log_density(x):
         return jnp.logaddexp(*(Normal(mode, sd).log_prob(x).sum() for mode in (-place, place)))
@@ -217,6 +219,7 @@ def test_constraints_have_their_jacobians(make):
 
 
 @each_maker
+@pytest.mark.slow
 def test_thinning_recording_and_resuming_change_no_draw(make, key):
     kernel = make(standard)
     whole = js.run_chains(key, kernel, 0.0, num_samples=202, num_warmup=50)
@@ -327,6 +330,7 @@ def test_to_arviz(key):
     assert run.to_arviz().posterior["a.b"].shape == (4, 9, 2)
 
 
+@pytest.mark.slow
 def test_progress_changes_nothing(capsys):
     kernel = js.metropolis(standard)
 

@@ -39,6 +39,7 @@ def run(key, model, size, threshold, collectors, active=None):
 
 
 @pytest.mark.parametrize("threshold", [0.7, 1])
+@pytest.mark.slow
 def test_a_twist_changes_the_noise_and_not_the_answer(threshold):
     exact = linear_exact(0.8, Y)
 

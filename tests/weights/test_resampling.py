@@ -46,6 +46,7 @@ def test_an_extreme_offset_stays_on_live_samples(offset, key):
 
 
 @each_scheme
+@pytest.mark.slow
 def test_millions_of_weights_never_give_a_dead_sample(scheme, key):
     weights = np.random.default_rng(0).random(2**22, np.float32)
     weights[1::2] = 0
