@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as numpyro
+import pytest
 from scipy import stats
 
 import jaxsamp as js
