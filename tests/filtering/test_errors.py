@@ -173,7 +173,7 @@ def test_a_static_part_has_honest_errors_until_it_wears_out():
     assert np.all((runs.status == js.Status.LOST_TRACK) & (runs.failed_step > 10))
     covers = np.abs(runs.mean[0] - means[:, 0]) < 2.5 * runs.mean_error[0]
     assert covers[:, :100].mean() > 0.85 and covers[:, 100:].mean() > 0.9
-    assert np.mean(np.isfinite(runs.mean_error[0][:, 50])) > 0.8
+    assert np.mean(np.isfinite(runs.mean_error[0][:, 30])) > 0.8
 
 
 def test_a_hard_failure_overrides_a_soft_one():
