@@ -29,8 +29,8 @@ from jaxsamp.core.trees import PyTree
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Each cache keeps this many of the entries that were used last.
-_KEPT = 128
+# The latest programs that are kept, and the latest tapes for each source.
+_KEPT, _TAPES = 128, 4
 
 
 def compiled(fn: F) -> F:
@@ -106,9 +106,10 @@ def _prepare(job: _Job, *args: PyTree) -> Callable[..., PyTree]:
     # Functions of one source usually make the same calls.
     sources = job.with_objects(lambda x: getattr(x, "__code__", type(x)))
     key = sources, aliases(objects), structure, *map(jax.typeof, leaves), tracing, configuration()
-    last = _slot(key)
-    if "tape" in last and (now := last["tape"].play(objects)):
-        known = _slot((key, now.code))
+    # Models from one factory share a source, but may differ in their shapes.
+    tapes = _slot(key).setdefault("tapes", [])
+    for earlier in tapes[::-1]:
+        known = _slot((key, now.code)) if (now := earlier.play(objects)) else {}
         if known and all(map(_is_unchanged, known["captured"], now.captured)):
             return known["call"]
 
@@ -130,7 +131,7 @@ def _prepare(job: _Job, *args: PyTree) -> Callable[..., PyTree]:
     run = executable(program, donate=2, rules=now.code if now and tracing else None)
     call = functools.partial(run, captured if tracing else jax.device_put(captured))
     if now and tape.is_complete and not (is_traced or _has_tracers(now.captured)):
-        last["tape"] = tape
+        tapes[:] = [*(x for x in tapes if x.calls != tape.calls), tape][-_TAPES:]
         _slot((key, now.code)).update(call=call, captured=list(map(_frozen, now.captured)))
     return call
 

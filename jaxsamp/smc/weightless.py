@@ -32,7 +32,7 @@ def reweigh(before: jax.Array, log_potentials: jax.Array) -> jax.Array:
 def move_unevenly(move: Callable[[PyTree], Moved], parents: PyTree, before: jax.Array) -> Moved:
     """`move(parents)`, for parents with these log weights.
 
-    One that drops out would put 0 * inf into a derivative, so there the best stands in for it.
+    One that drops out would put 0 * inf into a derivative, so there another stands in for it.
     """
     program = Program(move, parents)
 
@@ -45,7 +45,9 @@ def move_unevenly(move: Callable[[PyTree], Moved], parents: PyTree, before: jax.
             return is_weightless & (reweigh(before, log_potentials) == -jnp.inf)
 
         drops = if_any((is_weightless & ~is_dead).any(), look, is_dead)
-        safe = select(~drops, parents, take(parents, jnp.argmax(before)))
+        # Any particle with weight will do, and `argmax` is ten times slower on a CPU.
+        sound = jnp.where(is_weightless, 0, jnp.arange(len(before), dtype=jnp.int32)).max()
+        safe = select(~drops, parents, take(parents, sound))
         particles, log_potentials = program(captured, safe)
         return particles, jnp.where(drops, -jnp.inf, log_potentials)
 

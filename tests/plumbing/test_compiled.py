@@ -286,6 +286,18 @@ def test_a_function_that_is_not_stale_is_not_traced_with_the_library(whole_trace
         assert not whole_traces, name
 
 
+def test_models_from_one_factory_can_take_turns(whole_traces, key):
+    def walk(size):
+        return js.StateSpaceModel(
+            lambda p: jnp.zeros(size), lambda p, x, u: x + size, lambda p, x, u: Normal(x)
+        )
+
+    for _ in range(2):
+        whole_traces.clear()
+        assert [js.simulate(key, walk(n), None, 1).states.sum() for n in (1, 2)] == [1, 4]
+    assert not whole_traces
+
+
 def first_state(a):
     return Normal()
 
