@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._device.fusion import materialize
 from jaxsamp._jax.loops import if_any
 from jaxsamp.core.arrays import as_floats
 from jaxsamp.core.trees import PyTree, cast_like, first_row, is_float, select
@@ -158,9 +159,8 @@ def _follow(
 ) -> Trend:
     """Add this row's shift of the mean to the earlier ones, which fade as the state forgets."""
     before = jnp.exp(step.selection.log_weights)
-    x, z = (
-        jnp.moveaxis(select(before > 0, v - mean, 0), 0, -1) for v in as_floats(states, parents)
-    )
+    gaps = (select(before > 0, v - mean, 0) for v in as_floats(states, parents))
+    x, z = materialize(*(jnp.moveaxis(gap, 0, -1) for gap in gaps))
     dx, dz, xx, zz, xz = ((before * term).sum(-1) for term in (x, z, x * x, z * z, x * z))
     spread, old_spread, covariance = xx - dx**2, zz - dz**2, xz - dx * dz
     correlation = covariance * lax.rsqrt(spread) * lax.rsqrt(old_spread)
