@@ -58,6 +58,7 @@ def map_runs(
     args = jax.tree.map(_batchable, args)
     one_run = describe_row(args)
     program = trace_afresh(fn, *one_run)[0]
+    captured = program.take_captured()
     memory.require_room(num_runs * memory.size_of(program.output))
     on_cpu = tricks.on_cpu()
     if chunk_size is not None:
@@ -66,8 +67,8 @@ def map_runs(
         limit = (_fitting.__wrapped__ if is_tracing() else _fitting)(program, on_cpu)
     if is_tracing() or num_runs == 0:
         if num_runs <= limit:
-            return jax.vmap(functools.partial(program, program.captured))(*args)
-        return lax.map(lambda run: program(program.captured, run), args, batch_size=limit)
+            return jax.vmap(functools.partial(program, captured))(*args)
+        return lax.map(lambda run: program(captured, run), args, batch_size=limit)
 
     num_devices = len(devices.usable())
     threads = _cores() if num_devices == 1 and on_cpu else 1
@@ -76,10 +77,10 @@ def map_runs(
     starts = range(0, num_runs, size * num_devices)
     # Traced again as a batch, so that the rules of `vmap` are part of what is compared.
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), one_run)
-    chunk = Program(jax.vmap(program, (None, 0)), program.captured, batch)
+    chunk = Program(jax.vmap(program, (None, 0)), captured, batch)
     if size == num_runs and num_devices == 1 and not progress:
-        return executable(chunk)(chunk.captured, program.captured, args)
-    inputs = devices.everywhere(jax.device_put((chunk.captured, program.captured, args)))
+        return executable(chunk)(chunk.take_captured(), captured, args)
+    inputs = devices.everywhere(jax.device_put((chunk.take_captured(), captured, args)))
     run = _chunk_runner(chunk, size, devices.mesh(), configuration()).lower(0, *inputs).compile()
 
     results = None

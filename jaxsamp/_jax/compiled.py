@@ -123,7 +123,7 @@ def _prepare(job: _Job, *args: PyTree) -> Callable[..., PyTree]:
     now = tape.play(objects) if tape.is_complete else None
     if now and now.was_remembered:
         program, tape = trace()
-    captured, program.captured = list(map(_frozen, program.captured)), []
+    captured = list(map(_frozen, program.take_captured()))
     is_traced = _has_tracers(captured)
     if tracing and (not now or (is_traced and jax.config.jax_check_tracer_leaks)):  # type: ignore[attr-defined]
         # No cache may hold a derivative rule that was not checked, or a tracer if JAX minds.

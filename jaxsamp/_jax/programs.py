@@ -52,6 +52,13 @@ class Program:
     def __call__(self, captured: Sequence[Any], *args: PyTree) -> PyTree:
         return self.arrange(jax.core.eval_jaxpr(self.jaxpr, captured, *jax.tree.leaves(args)))
 
+    def take_captured(self) -> list[Any]:
+        """Remove the captured arrays, so that a cache of programs keeps no data alive."""
+        captured, self.captured = self.captured, []
+        # In newer JAX the jaxpr holds them too.
+        self.jaxpr = core.ClosedJaxpr(self.jaxpr, [None] * len(captured)).jaxpr
+        return captured
+
     def arrange(self, outputs: Sequence[Any]) -> PyTree:
         """A list of the jaxpr's outputs as the function's result."""
         return jax.tree.unflatten(jax.tree.structure(self.output), outputs)

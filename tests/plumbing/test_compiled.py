@@ -384,6 +384,19 @@ def test_compiled_code_does_not_keep_a_kernel_alive(key):
     assert alive() is None
 
 
+@pytest.mark.parametrize("chunk_size", [None, 1])
+def test_map_runs_keeps_no_data_alive(chunk_size):
+    def run():
+        data = jnp.arange(7.0)
+        total = js.map_runs(lambda x: (x * data).sum(), jnp.ones(2), chunk_size=chunk_size)
+        assert total.tolist() == [21, 21]
+        return weakref.ref(data)
+
+    data = run()
+    gc.collect()
+    assert data() is None
+
+
 def test_a_model_can_be_an_argument_of_jit(key):
     expected = js.particle_filter(key, linear, 0.8, Y, num_particles=5).log_likelihood
     for static in (["num_particles"], ["num_particles", "model"]):
