@@ -23,7 +23,7 @@ from jaxsamp._jax.random import as_threefry
 from jaxsamp._jax.retracing import trace_afresh
 from jaxsamp.core.arrays import as_count, as_rows, leading_size
 from jaxsamp.core.resolution import require_resolved_floats
-from jaxsamp.core.trees import PyTree, describe_row
+from jaxsamp.core.trees import PyTree, describe_row, is_key
 
 # On a CPU, arrays of this many elements stay in cache and still hide the cost of each operation.
 _CPU_ELEMENTS = 16_384
@@ -93,8 +93,7 @@ def map_runs(
 
 def _batchable(leaf: Any) -> Any:
     """An argument whose runs do not depend on their chunk, as `rbg` keys' draws would."""
-    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return as_threefry(leaf) if is_key and "rbg" in str(jax.random.key_impl(leaf)) else leaf
+    return as_threefry(leaf) if is_key(leaf) and "rbg" in str(jax.random.key_impl(leaf)) else leaf
 
 
 @functools.lru_cache(maxsize=32)

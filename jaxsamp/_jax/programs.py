@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxsamp.core.trees import PyTree
+from jaxsamp.core.trees import PyTree, is_key
 
 with jax.core.eval_context():
     _UNTRACED = core.get_opaque_trace_state()
@@ -134,7 +134,7 @@ def _setting(value: Any) -> Hashable:
 
 def content(value: Any) -> bytes:
     """The bytes of an array of numbers or of keys."""
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, jax.Array) and is_key(value):
         with jax.core.eval_context():
             value = jax.random.key_data(value)
     return np.asarray(value).tobytes()

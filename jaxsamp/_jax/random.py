@@ -22,6 +22,7 @@ from jaxsamp._device import tricks
 from jaxsamp._device.fusion import flattened, materialize
 from jaxsamp._device.sine import sin_and_cos
 from jaxsamp._device.threefry import Words, threefry
+from jaxsamp.core.trees import is_key
 
 Key: TypeAlias = chex.PRNGKey
 Shape = tuple[int, ...]
@@ -38,7 +39,7 @@ def as_key(key: Any) -> Key:
     dtype: Any = getattr(key, "dtype", None)
     if dtype == np.uint32 and key.ndim > 0:
         key = jax.random.wrap_key_data(key)
-    elif not (isinstance(key, jax.Array) and jnp.issubdtype(dtype, jax.dtypes.prng_key)):
+    elif not (isinstance(key, jax.Array) and is_key(key)):
         raise TypeError(
             "The first argument must be a random key, such as jax.random.key(0), "
             f"and got {type(key).__name__}. For a batch of runs, use jax.random.split."
@@ -101,7 +102,7 @@ def clone_keys(noise: Any) -> Any:
     """A row of a scan, unchanged. JAX's checker takes its keys for used when `vmap` moves them."""
 
     def clone(leaf: jax.Array) -> jax.Array:
-        return jax.random.clone(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+        return jax.random.clone(leaf) if is_key(leaf) else leaf
 
     return jax.tree.map(clone, noise)
 
@@ -168,9 +169,8 @@ def _fill(key: Key, shape: Shape, dtype: Any, transform: Callable[..., Any]) -> 
         return transform(*uniform_pair((first, second), index, 0, dtype))
 
     half = (size + 1) // 2
-    if tricks.uses(
-        "fused_noise"
-    ):  # a pair is made twice, by the kernels that use it, and not stored
+    if tricks.uses("fused_noise"):
+        # A pair is made twice, by the kernels that use it, and not stored.
         index = positions(shape)
         first, second = pairs(*key_words(key), index % max(half, 1))
         return jnp.where(index < half, first, second)

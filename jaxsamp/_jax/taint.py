@@ -19,7 +19,7 @@ from jax.extend import core
 
 from jaxsamp._device.jaxprs import bind, interpret
 from jaxsamp._jax.programs import Program
-from jaxsamp.core.trees import PyTree, invalid_value, is_count, is_float, only_where, select
+from jaxsamp.core.trees import PyTree, invalid_value, is_count, is_float, is_key, only_where, select
 
 _MARK = "jaxsamp_count"
 # A step this small cannot wrap a valid count, so counters and indices need no flags.
@@ -55,7 +55,7 @@ class _Value(NamedTuple):
 
     def filled(self) -> "_Value":
         """The value with an array of flags, as a loop or a branch needs. A key has none."""
-        if jnp.issubdtype(jnp.result_type(self.array), jax.dtypes.prng_key):
+        if is_key(self.array):
             return _Value(self.array)
         return _Value(self.array, _flags(self))
 

@@ -35,6 +35,11 @@ def is_float(leaf: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether an array holds typed random keys."""
+    return jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
+
+
 def is_count(leaf: Any) -> bool:
     """Whether an array, or the description of one, has an integer type with an invalid value."""
     dtype = jnp.result_type(leaf)

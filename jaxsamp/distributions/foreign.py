@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsamp._jax.random import Shape
+from jaxsamp.core.matrices import diagonal
 from jaxsamp.distributions.factors import cholesky
 
 _MATRICES = ("_PositiveDefinite", "_PositiveSemiDefinite", "_CorrMatrix")
@@ -75,7 +76,7 @@ def _meets(constraint: Any, x: jax.Array) -> jax.Array:
     if kind in _MATRICES:
         return ~jnp.isnan(cholesky(jax.lax.stop_gradient(x) * 1.0)).any((-2, -1))
     if kind.endswith("Cholesky"):
-        return (jnp.diagonal(x, axis1=-2, axis2=-1) >= 0).all(-1) & (jnp.tril(x) == x).all((-2, -1))
+        return (diagonal(x) >= 0).all(-1) & (jnp.tril(x) == x).all((-2, -1))
     if kind != "_Dependent" and (constraint.is_discrete or constraint.event_dim):
         return constraint(x)
     lower, upper = (

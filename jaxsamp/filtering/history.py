@@ -34,7 +34,8 @@ def run_history(
 ) -> engine.Run:
     """A run whose `rows["history"]` are its generations. Given a `reference`, conditional SMC."""
     initial_key, noise = engine.draw_noise(key, 0, leading_size(rows, "observations"))
-    filtering, collectors["history"] = settings.at(params), HISTORY
+    collectors["history"] = HISTORY
+    filtering = settings.at(params)
     cloud = filtering.start(initial_key, first_row(rows.inputs))
     if reference is None:
         return engine.run(filtering, settings.resampling, cloud, rows, noise, collectors)
