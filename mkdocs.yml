@@ -8,8 +8,11 @@ nav:
   - Direct samplers: direct.md
   - Markov chains: chains.md
   - Particle filters: filtering.md
-  - Gradients, fitting and tuning: learning.md
+  - Gradients: gradients.md
+  - Fitting: learning.md
+  - Tuning proposals: tuning.md
   - Latent variables: latent.md
+  - Posteriors and evidence: posteriors.md
   - Failures: failures.md
   - Batches, GPUs and clusters: scaling.md
   - Benchmarks: benchmarks.md

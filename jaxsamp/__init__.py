@@ -2,6 +2,8 @@
 
 from jaxsamp import distributions, plot
 from jaxsamp._jax.batching import map_runs
+from jaxsamp.bayes.particle_gibbs import path_update
+from jaxsamp.bayes.pmmh import pmmh
 from jaxsamp.core.constraints import Constraint, fixed, interval, positive
 from jaxsamp.core.status import Result, SamplingError, Status, check
 from jaxsamp.direct.bound import find_log_bound
@@ -11,6 +13,7 @@ from jaxsamp.direct.rejection import RejectionResult, rejection_sample
 from jaxsamp.direct.tabulated import quantile_from_log_density
 from jaxsamp.distributions import Distribution
 from jaxsamp.filtering.filter import particle_filter
+from jaxsamp.filtering.likelihood import LogLikelihood, log_likelihood
 from jaxsamp.filtering.model import Simulation, StateSpaceModel, simulate
 from jaxsamp.filtering.run import FilterResult, FilterState
 from jaxsamp.filtering.smoothing import SmoothResult, smooth
@@ -19,8 +22,6 @@ from jaxsamp.learn.em import EMFit, monte_carlo_em, stochastic_em
 from jaxsamp.learn.iterated import iterated_filtering
 from jaxsamp.learn.likelihood import LikelihoodFit, maximize_likelihood
 from jaxsamp.learn.loop import Fit, Trace
-from jaxsamp.learn.particle_gibbs import path_update
-from jaxsamp.learn.pmmh import pmmh
 from jaxsamp.learn.tune_filter import tune_filter_proposal
 from jaxsamp.learn.tune_importance import tune_importance_proposal
 from jaxsamp.learn.tune_metropolis import tune_metropolis_proposal
@@ -47,6 +48,7 @@ __all__ = [
     "Fit",
     "Kernel",
     "LikelihoodFit",
+    "LogLikelihood",
     "RejectionResult",
     "Result",
     "SamplingError",
@@ -69,6 +71,7 @@ __all__ = [
     "interval",
     "inverse_transform",
     "iterated_filtering",
+    "log_likelihood",
     "map_runs",
     "maximize_likelihood",
     "mcmc_update",

@@ -76,15 +76,35 @@ class Likelihood(NamedTuple):
 
 @compiled
 def estimate_likelihood(
-    key: Key, settings: Filter, params: PyTree, observations: PyTree, inputs: PyTree
+    key: Key,
+    settings: Filter,
+    params: PyTree,
+    observations: PyTree,
+    inputs: PyTree,
+    num_rows: jax.Array | None = None,
 ) -> Likelihood:
     """A filter that collects nothing, for arguments that have been checked."""
 
     def attempt() -> tuple[Likelihood, jax.Array]:
-        likelihood = _scan(key, settings, params, prepare(observations, inputs), {})[0]
+        rows = _padded_rows(observations, inputs, num_rows)
+        likelihood = _scan(key, settings, params, rows, {}, None, num_rows)[0]
         return likelihood, likelihood.status == 0
 
     return zero_gradient_on_failure(attempt)
+
+
+@compiled
+def estimate_with_error(
+    key: Key,
+    settings: Filter,
+    params: PyTree,
+    observations: PyTree,
+    inputs: PyTree,
+    num_rows: jax.Array | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """The log-likelihood, its standard error, a hard or soft status, and the row of that."""
+    result = run_filter(key, settings, params, observations, inputs, None, None, num_rows, None)[0]
+    return result.log_likelihood, result.log_likelihood_error, result.status, result.failed_step
 
 
 @compiled

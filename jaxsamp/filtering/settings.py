@@ -20,10 +20,15 @@ class Filter(Struct):
     proposal: Callable[..., PyTree] | None
     resampling: Resampling
     num_particles: int = static()
+    looks_ahead: bool = static(default=False)
 
     def at(self, params: PyTree) -> Filtering:
         """The Feynman-Kac model at these parameters."""
         return Filtering(self.model, params, self.proposal, self.num_particles)
+
+    def looking_ahead(self) -> "Filter":
+        """The settings that let later rows guide the particles, unless a proposal does."""
+        return self._replace(looks_ahead=self.proposal is None)
 
     def in_order(self) -> "Filter":
         """The settings that a `Monitor` needs."""
@@ -31,7 +36,11 @@ class Filter(Struct):
 
 
 def as_filter(
-    model: StateSpaceModel, num_particles: Any, proposal: Any, resampler: Any, ess_threshold: Any
+    model: StateSpaceModel,
+    num_particles: Any,
+    proposal: Any = None,
+    resampler: Any = "systematic",
+    ess_threshold: Any = 0.5,
 ) -> Filter:
     """The checked settings of a filter."""
     if proposal is not None and (not callable(proposal) or hasattr(proposal, "log_prob")):

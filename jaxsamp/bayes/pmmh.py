@@ -47,7 +47,7 @@ def pmmh(
     The other arguments are `particle_filter`'s.
     """
     _, observations, inputs = as_problem(model, None, observations, inputs)
-    settings = as_filter(model, num_particles, proposal, resampler, ess_threshold)
+    settings = as_filter(model, num_particles, proposal, resampler, ess_threshold).looking_ahead()
     step_size = as_lengths(step_size, "step_size")
     return _Marginal(
         as_function(log_prior, "log_prior"), constraints, step_size, settings, observations, inputs

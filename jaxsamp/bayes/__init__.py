@@ -1,0 +1,1 @@
+"""Posteriors and evidence by particle methods."""
