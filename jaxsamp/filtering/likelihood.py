@@ -1,13 +1,16 @@
 """The likelihood of a state-space model, by the best filter that the model allows."""
 
 import jax
+import jax.numpy as jnp
 
+from jaxsamp._jax.compiled import compiled
 from jaxsamp._jax.random import Key, as_key
-from jaxsamp.core.status import Result
-from jaxsamp.core.trees import PyTree
-from jaxsamp.filtering.model import StateSpaceModel, as_problem
+from jaxsamp.core.status import Result, first_failed, hard_failure
+from jaxsamp.core.trees import PyTree, first_row
+from jaxsamp.filtering.model import StateSpaceModel
+from jaxsamp.filtering.panel import Panel, as_panel
 from jaxsamp.filtering.run import estimate_with_error
-from jaxsamp.filtering.settings import as_filter
+from jaxsamp.filtering.settings import Filter, as_filter
 
 
 class LogLikelihood(Result):
@@ -20,8 +23,14 @@ class LogLikelihood(Result):
     status: jax.Array
     failed_step: jax.Array
     """The row at which the run failed or lost track, or -1."""
+    failed_series: jax.Array
+    """Which series of a `Panel` that row is in, or -1."""
 
     _shown = ("value", "standard_error")
+
+    def _detail(self, run: tuple[int, ...]) -> str:
+        series = self.failed_series[run]
+        return super()._detail(run) + (f" of series {series}" if series >= 0 else "")
 
 
 def log_likelihood(
@@ -35,9 +44,21 @@ def log_likelihood(
 ) -> LogLikelihood:
     """Estimate the log-likelihood. `jax.grad` of its `value` is a consistent estimate of the score.
 
-    The arguments are `particle_filter`'s.
+    The arguments are `particle_filter`'s, and `observations` may be a `Panel`.
     """
     key = as_key(key)
-    params, observations, inputs = as_problem(model, params, observations, inputs)
-    settings = as_filter(model, num_particles).looking_ahead()
-    return LogLikelihood(*estimate_with_error(key, settings, params, observations, inputs))
+    params, panel = as_panel(model, params, observations, inputs)
+    return _log_likelihood(key, as_filter(model, num_particles).looking_ahead(), params, panel)
+
+
+@compiled
+def _log_likelihood(key: Key, settings: Filter, params: PyTree, panel: Panel) -> LogLikelihood:
+    def one(key: Key, _: jax.Array, index: jax.Array) -> PyTree:
+        return estimate_with_error(key, settings, panel.own(params, index), *panel.series(index))
+
+    values, errors, statuses, rows = first_row(panel.each(one, key[None], settings.num_particles))
+    hard = hard_failure(statuses)
+    status, series = first_failed(jnp.where(hard.any(), hard, statuses))
+    error = jnp.sqrt(jnp.square(errors).sum())
+    named = series if len(values) > 1 else jnp.full_like(series, -1)
+    return LogLikelihood(values.sum(), error, status, rows[series], named)
