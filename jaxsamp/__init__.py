@@ -4,7 +4,15 @@ from jaxsamp import distributions, plot
 from jaxsamp._jax.batching import map_runs
 from jaxsamp.bayes.particle_gibbs import path_update
 from jaxsamp.bayes.pmmh import pmmh
-from jaxsamp.core.constraints import Constraint, fixed, interval, positive
+from jaxsamp.core.constraints import (
+    Constraint,
+    fixed,
+    interval,
+    ordered,
+    positive,
+    positive_definite,
+    simplex,
+)
 from jaxsamp.core.status import Result, SamplingError, Status, check
 from jaxsamp.direct.bound import find_log_bound
 from jaxsamp.direct.importance import importance_sample
@@ -15,6 +23,7 @@ from jaxsamp.distributions import Distribution
 from jaxsamp.filtering.filter import particle_filter
 from jaxsamp.filtering.likelihood import LogLikelihood, log_likelihood
 from jaxsamp.filtering.model import Simulation, StateSpaceModel, simulate
+from jaxsamp.filtering.panel import Panel
 from jaxsamp.filtering.run import FilterResult, FilterState
 from jaxsamp.filtering.smoothing import SmoothResult, smooth
 from jaxsamp.learn.augmentation import AugmentedChains, data_augmentation
@@ -49,6 +58,7 @@ __all__ = [
     "Kernel",
     "LikelihoodFit",
     "LogLikelihood",
+    "Panel",
     "RejectionResult",
     "Result",
     "SamplingError",
@@ -78,15 +88,18 @@ __all__ = [
     "metropolis",
     "metropolis_hastings",
     "monte_carlo_em",
+    "ordered",
     "particle_filter",
     "path_update",
     "plot",
     "pmmh",
     "positive",
+    "positive_definite",
     "quantile_from_cdf",
     "quantile_from_log_density",
     "rejection_sample",
     "run_chains",
+    "simplex",
     "simulate",
     "slice_sampler",
     "smooth",

@@ -68,6 +68,18 @@ def voided(value: jax.Array, tangent: Any, void: jax.Array, sources: PyTree) -> 
     return tangent
 
 
+def differentiated_as(value: PyTree, surrogate: Callable[[], PyTree]) -> PyTree:
+    """`value`, with the first derivative of `surrogate()`, which runs only if that is taken."""
+    program = Program(surrogate)
+    value = lax.stop_gradient(value)
+
+    def derivative(restrict: Any, primals: list[Any], tangents: list[Any]) -> Any:
+        slope = jax.jvp(restrict(lambda args: program(args[1])), (primals,), (tangents,))[1]
+        return restrict(lambda args: args[0])(primals), slope
+
+    return with_derivative(lambda args: args[0], derivative, (value, program.captured))
+
+
 def zero_gradient_on_failure(fn: Callable[[], tuple[PyTree, jax.Array]]) -> PyTree:
     """Call `fn`, which returns a result and whether it succeeded, and give the result.
 

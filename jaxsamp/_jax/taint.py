@@ -17,7 +17,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
-from jaxsamp._device.jaxprs import bind, interpret
+from jaxsamp._device.jaxprs import bind, call, carried, interpret
 from jaxsamp._jax.programs import Program
 from jaxsamp.core.trees import PyTree, invalid_value, is_count, is_float, is_key, only_where, select
 
@@ -114,8 +114,7 @@ def _run(jaxpr: Any, inputs: Sequence[_Value]) -> list[_Value]:
 
 
 def _call(inner: Any, inputs: Sequence[_Value]) -> list[_Value]:
-    consts = map(_Value, getattr(inner, "consts", ()))
-    return _run(getattr(inner, "jaxpr", inner), [*consts, *inputs])
+    return call(inner, inputs, _apply, _Value)
 
 
 def _apply(equation: Any, inputs: list[_Value]) -> list[_Value]:
@@ -172,10 +171,9 @@ def _overflows(equation: Any, arrays: list[Any]) -> jax.Array:
 
 def _scan(equation: Any, inputs: list[_Value]) -> list[_Value]:
     params, body = equation.params, equation.params["jaxpr"]
-    # What is scanned over, or stacked, has one more axis outside the body than inside.
-    whole = sum(x.aval.ndim == y.ndim for x, y in zip(equation.invars, body.in_avals, strict=True))
-    kept = sum(x.aval.ndim == y.ndim for x, y in zip(equation.outvars, body.out_avals, strict=True))
-    consts, first, rows = inputs[: whole - kept], inputs[whole - kept : whole], inputs[whole:]
+    carry = carried(equation)
+    consts, first, rows = inputs[: carry.start], inputs[carry], inputs[carry.stop :]
+    kept = len(first)
 
     def step(carry: list[_Value], row: list[_Value]) -> tuple[list[_Value], list[_Value]]:
         results = _call(body, consts + carry + row)

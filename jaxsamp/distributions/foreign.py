@@ -32,6 +32,13 @@ def validity(part: Any) -> Any:
     return valid | jnp.logical_not(part._mask) if hasattr(part, "_mask") else valid
 
 
+def componentwise(part: Any) -> Any:
+    """What lies inside NumPyro's `to_event`, which only adds up independent terms."""
+    while hasattr(part, "reinterpreted_batch_ndims") and hasattr(part, "base_dist"):
+        part = part.base_dist
+    return part
+
+
 def spread(valid: Any, shape: Shape) -> jax.Array:
     """Flags that broadcast to `shape`: these if they do, and otherwise whether all of them hold."""
     sizes = zip(jnp.shape(valid)[::-1], shape[::-1], strict=False)

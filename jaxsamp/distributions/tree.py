@@ -249,6 +249,17 @@ def pair(distribution: PyTree, value: PyTree, name: str) -> Iterator[tuple[Any, 
 
 def terms(part: Any, value: PyTree, name: str = "The value") -> jax.Array:
     """One part's log density, as one term or several, once the shape of `value` is known to fit."""
+    like = require_shape(part, value, name)
+    if not is_distribution(part):
+        return _point_mass(part, value)
+    if isinstance(part, MultivariateNormal):  # a singular one is a density on its subspace
+        return part.marginal_log_prob(value)
+    result, valid = _terms(part, value, like, name), _through_tape(validity, part)
+    return result if valid is None else jnp.where(spread(valid, result.shape), result, jnp.nan)
+
+
+def require_shape(part: Any, value: PyTree, name: str) -> PyTree:
+    """Raise unless `value` has the shape of a draw, and give `describe(part)`."""
     like = describe(part)
     if like is not None and shapes(like) != shapes(value):
         raise ValueError(
@@ -256,12 +267,7 @@ def terms(part: Any, value: PyTree, name: str = "The value") -> jax.Array:
             "Nothing is broadcast: reshape the data, or the distribution's parameters. "
             "(Observations have time on their first axis, so a single row is y[None].)"
         )
-    if not is_distribution(part):
-        return _point_mass(part, value)
-    if isinstance(part, MultivariateNormal):  # a singular one is a density on its subspace
-        return part.marginal_log_prob(value)
-    result, valid = _terms(part, value, like, name), _through_tape(validity, part)
-    return result if valid is None else jnp.where(spread(valid, result.shape), result, jnp.nan)
+    return like
 
 
 def _terms(part: Any, value: PyTree, like: PyTree, name: str) -> jax.Array:

@@ -35,6 +35,14 @@ class Filtering(FeynmanKac):
     proposal: Callable[..., PyTree] | None
     num_particles: int
 
+    def states(self, particles: PyTree) -> PyTree:
+        """The state that each particle stands for."""
+        return particles
+
+    def log_credits(self, particles: PyTree) -> jax.Array | None:
+        """How much of each particle's log weight is a guess at the later rows."""
+        return None
+
     def start(self, key: Key, inputs: PyTree) -> Cloud:
         """Draw the initial particles. `inputs` is any one row."""
 
@@ -48,7 +56,9 @@ class Filtering(FeynmanKac):
         )
         return Cloud(particles, equal_weights(scores, invalid.any()))
 
-    def move(self, key: Key, row: Row, parents: PyTree) -> tuple[PyTree, jax.Array]:
+    def move_weighted(
+        self, key: Key, row: Row, parents: PyTree, log_weights: jax.Array
+    ) -> tuple[PyTree, jax.Array]:
         states, log_ratios = self.propose(key, row, parents)
         return states, self.weigh(row, states, log_ratios)
 
@@ -60,16 +70,16 @@ class Filtering(FeynmanKac):
                 require_like(state, parent, f"A draw from the {name}")
                 ratio = jnp.zeros(()) + tree.score_term(source, state)
                 if name == "proposal":
-                    ratio += _log_ratio(self._transition(row, parent), source, state)
+                    ratio += _log_ratio(self.transition(row, parent), source, state)
                 return cast_like(state, parent), ratio
 
             return tree.sample_each(key, lambda x: make(row, x), parents, self.num_particles, weigh)
 
         if self.proposal is None:
-            return draw("transition", self._transition)
+            return draw("transition", self.transition)
         return lax.cond(
             row.is_empty,
-            lambda: draw("transition", self._transition),
+            lambda: draw("transition", self.transition),
             lambda: draw("proposal", self._proposal),
         )
 
@@ -77,7 +87,7 @@ class Filtering(FeynmanKac):
         """The ratio that `propose` would give for one state."""
         if self.proposal is None:
             return jnp.zeros(())
-        ratio = _log_ratio(self._transition(row, parent), self._proposal(row, parent), state)
+        ratio = _log_ratio(self.transition(row, parent), self._proposal(row, parent), state)
         return jnp.where(row.is_empty, 0, ratio)
 
     def weigh(self, row: Row, states: PyTree, log_ratios: jax.Array) -> jax.Array:
@@ -94,7 +104,7 @@ class Filtering(FeynmanKac):
 
         return fast_vmap(one, self.num_particles, states, log_ratios)
 
-    def _transition(self, row: Row, parent: PyTree) -> PyTree:
+    def transition(self, row: Row, parent: PyTree) -> PyTree:
         return self.model.transition(self.params, parent, row.inputs)
 
     def _proposal(self, row: Row, parent: PyTree) -> PyTree:

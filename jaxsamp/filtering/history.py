@@ -1,7 +1,7 @@
 """Filters that keep every particle, for drawing whole paths afterwards."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,11 @@ from jaxsamp.core.trees import PyTree, cast_like, first_row
 from jaxsamp.distributions import tree
 from jaxsamp.filtering.feynman_kac import Filtering
 from jaxsamp.filtering.model import StateSpaceModel
+from jaxsamp.filtering.monitor import Monitor
 from jaxsamp.filtering.observations import Row
 from jaxsamp.filtering.settings import Filter
 from jaxsamp.smc import engine
-from jaxsamp.smc.collectors import HISTORY
+from jaxsamp.smc.collectors import EachStep
 from jaxsamp.smc.engine import Cloud, FeynmanKac
 from jaxsamp.smc.selection import Selection
 from jaxsamp.weights.logspace import normalize
@@ -24,24 +25,44 @@ from jaxsamp.weights.resampling import ResamplingNoise, ancestors
 Path = tuple[PyTree, PyTree]
 
 
+class Generation(NamedTuple):
+    """The states before a step, and the ancestors among them of the particles after."""
+
+    cloud: Cloud
+    ancestors: jax.Array
+    log_credits: jax.Array | None
+    """How much of each log weight is a guess at the later rows."""
+
+
 def run_history(
     key: Key,
     settings: Filter,
     params: PyTree,
     rows: Row,
     reference: Path | None = None,
-    **collectors: engine.Collector,
+    *,
+    monitored: bool = False,
 ) -> engine.Run:
     """A run whose `rows["history"]` are its generations. Given a `reference`, conditional SMC."""
-    initial_key, noise = engine.draw_noise(key, 0, leading_size(rows, "observations"))
-    collectors["history"] = HISTORY
-    filtering = settings.at(params)
-    cloud = filtering.start(initial_key, first_row(rows.inputs))
+    length = leading_size(rows, "observations")
+    initial_key, noise = engine.draw_noise(key, 0, length)
+    model, rows = settings.for_rows(key, params, rows, jnp.ones(length, bool))
+
+    def generation(step: engine.Step) -> Generation:
+        particles, weights = step.old
+        cloud = Cloud(model.states(particles), weights)
+        return Generation(cloud, step.selection.ancestors, model.log_credits(particles))
+
+    collectors: dict[str, engine.Collector] = {"history": EachStep(generation)}
+    if monitored:
+        collectors["monitor"], settings = Monitor(model), settings.in_order()
+    cloud = model.start(initial_key, first_row(rows.inputs))
     if reference is None:
-        return engine.run(filtering, settings.resampling, cloud, rows, noise, collectors)
+        run = engine.run(model, settings.resampling, cloud, rows, noise, collectors)
+        return run._replace(last=Cloud(model.states(run.last.particles), run.last.weights))
     cloud = cloud._replace(particles=_with_first(cloud.particles, reference[0]))
     given = rows, reference[1]
-    return engine.run(_Conditional(filtering), settings.resampling, cloud, given, noise, collectors)
+    return engine.run(_Conditional(model), settings.resampling, cloud, given, noise, collectors)
 
 
 @dataclasses.dataclass(frozen=True)

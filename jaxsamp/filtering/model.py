@@ -89,6 +89,14 @@ def as_problem(
     """The parameters, observations and inputs as arrays, checked against each other."""
     if not isinstance(model, StateSpaceModel):
         raise TypeError(f"model must be a StateSpaceModel, and got {type(model).__name__}.")
+    observations, inputs = as_series(observations, inputs)
+    return as_arrays(params, "params"), observations, inputs
+
+
+def as_series(observations: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+    """The observations and inputs of one series as arrays, checked against each other."""
+    if isinstance(observations, Struct) and hasattr(observations, "specific"):
+        raise TypeError("This takes one series, and not a Panel. Call it for each series.")
     if callable(observations):
         raise TypeError("observations is a function. Are two of the arguments swapped?")
     require_one_timeline(observations=observations, inputs=inputs)
@@ -102,7 +110,7 @@ def as_problem(
         inputs = as_rows(inputs, "inputs", check=require_resolved_series)
         if (given := leading_size(inputs, "inputs")) != length:
             raise ValueError(f"inputs has {given} rows, and needs one for each of {length} steps.")
-    return as_arrays(params, "params"), observations, inputs
+    return observations, inputs
 
 
 def as_state(model: StateSpaceModel, params: PyTree, state: PyTree, inputs: PyTree) -> PyTree:

@@ -20,6 +20,7 @@ from jaxsamp._device.fusion import materialize
 from jaxsamp._jax.loops import if_any
 from jaxsamp.core.arrays import as_floats
 from jaxsamp.core.trees import PyTree, cast_like, first_row, is_float, select
+from jaxsamp.filtering.feynman_kac import Filtering
 from jaxsamp.smc.engine import Cloud, Collector, Step
 from jaxsamp.smc.genealogy import Lineage, Windows, error_of_mean
 from jaxsamp.weights.errors import Inheritance, own_variance
@@ -99,13 +100,18 @@ class Report(NamedTuple):
 class Monitor(Collector):
     """Carries a `Memory`, and keeps a `Report` of each row. Ancestors have to be in order."""
 
+    model: Filtering
     record: Callable[[WeightedSample], PyTree] | None = None
     memory: Memory | None = None
 
     def start(self, cloud: Cloud) -> Memory:
-        return Memory.open(cloud) if self.memory is None else self.memory
+        return Memory.open(self._of_states(cloud)) if self.memory is None else self.memory
+
+    def _of_states(self, cloud: Cloud) -> Cloud:
+        return Cloud(self.model.states(cloud.particles), cloud.weights)
 
     def update(self, memory: Memory, step: Step) -> tuple[Memory, Report]:
+        step = step._replace(parents=self.model.states(step.parents), new=self._of_states(step.new))
         cloud, (mean, variance) = step.new, weighted_moments(step.new.weights, step.new.particles)
         earlier = memory.whole.running
         memory = if_any(step.selection.is_resampled, lambda: _descend(memory, step), memory)

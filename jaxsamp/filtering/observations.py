@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxsamp.core.trees import PyTree, is_float
 from jaxsamp.distributions import Custom, MultivariateNormal, tree
+from jaxsamp.distributions.foreign import componentwise
 
 
 class Row(NamedTuple):
@@ -17,6 +18,7 @@ class Row(NamedTuple):
     """The observation, with a harmless number in each gap."""
     seen: PyTree
     inputs: PyTree
+    twist: Any = None
 
     @property
     def observation(self) -> PyTree:
@@ -79,10 +81,3 @@ def is_uninformative(observation: Callable[[], PyTree], row: Row) -> jax.Array:
 
 def _handles_missing(part: Any) -> bool:
     return isinstance(part, Custom) and part.handles_missing
-
-
-def componentwise(part: Any) -> Any:
-    """What lies inside NumPyro's `to_event`, which only adds up independent terms."""
-    while hasattr(part, "reinterpreted_batch_ndims") and hasattr(part, "base_dist"):
-        part = part.base_dist
-    return part

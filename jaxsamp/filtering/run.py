@@ -1,5 +1,6 @@
 """A filter's run on the engine, and its result."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from jaxsamp.filtering.precision import is_unresolved
 from jaxsamp.filtering.settings import Filter
 from jaxsamp.smc import engine
 from jaxsamp.smc.genealogy import Windows
+from jaxsamp.smc.selection import Resampling
 from jaxsamp.weights.logspace import failure_mark, normalize
 from jaxsamp.weights.sample import WeightedSample
 
@@ -86,8 +88,8 @@ def estimate_likelihood(
     """A filter that collects nothing, for arguments that have been checked."""
 
     def attempt() -> tuple[Likelihood, jax.Array]:
-        rows = _padded_rows(observations, inputs, num_rows)
-        likelihood = _scan(key, settings, params, rows, {}, None, num_rows)[0]
+        model, rows = _prepared(key, settings, params, observations, inputs, num_rows)
+        likelihood = _scan(key, model, settings.resampling, rows, {}, None, num_rows)[0]
         return likelihood, likelihood.status == 0
 
     return zero_gradient_on_failure(attempt)
@@ -125,12 +127,12 @@ def run_filter(
     """
 
     def attempt() -> tuple[tuple[FilterResult, Windows], jax.Array]:
-        rows = _padded_rows(observations, inputs, num_rows)
-        monitor = Monitor(record, None if start is None else _resumed(start, since_start))
+        model, rows = _prepared(key, settings, params, observations, inputs, num_rows)
+        monitor = Monitor(model, record, None if start is None else _resumed(start, since_start))
         likelihood, run = _scan(
-            key, settings.in_order(), params, rows, {"monitor": monitor}, start, num_rows
+            key, model, settings.in_order().resampling, rows, {"monitor": monitor}, start, num_rows
         )
-        result = _as_result(settings.at(params), rows, likelihood, run, start, num_rows)
+        result = _as_result(model, rows, likelihood, run, start, num_rows)
         return (result, run.carries["monitor"].of_call), likelihood.status == 0
 
     return zero_gradient_on_failure(attempt)
@@ -141,11 +143,18 @@ def _active(rows: PyTree, num_rows: jax.Array | None) -> jax.Array:
     return jnp.arange(length) < (length if num_rows is None else num_rows)
 
 
-def _padded_rows(observations: PyTree, inputs: PyTree, num_rows: jax.Array | None) -> Row:
+def _prepared(
+    key: Key,
+    settings: Filter,
+    params: PyTree,
+    observations: PyTree,
+    inputs: PyTree,
+    num_rows: jax.Array | None,
+) -> tuple[Filtering, Row]:
     given = observations, inputs
     if num_rows is not None:  # padding may hold anything, so the first row stands in for it
         given = select(_active(given, num_rows), given, jax.tree.map(lambda x: x[:1], given))
-    return prepare(*given)
+    return settings.for_rows(key, params, prepare(*given), _active(given, num_rows))
 
 
 def _as_cloud(start: FilterState) -> engine.Cloud:
@@ -166,18 +175,18 @@ def _resumed(start: FilterState, since_start: Windows | None) -> Memory:
 
 def _scan(
     key: Key,
-    settings: Filter,
-    params: PyTree,
+    model: Filtering,
+    resampling: Resampling,
     rows: Row,
     collectors: Mapping[str, engine.Collector],
     start: FilterState | None = None,
     num_rows: jax.Array | None = None,
 ) -> tuple[Likelihood, engine.Run]:
-    model, active = settings.at(params), _active(rows, num_rows)
+    active = _active(rows, num_rows)
     initial_key, noise = engine.draw_noise(key, 0 if start is None else start.step, len(active))
     cloud = model.start(initial_key, first_row(rows.inputs)) if start is None else _as_cloud(start)
     mask = None if num_rows is None else active
-    run = engine.run(model, settings.resampling, cloud, rows, noise, collectors, mask)
+    run = engine.run(model, resampling, cloud, rows, noise, collectors, mask)
 
     miscounted = num_rows is not None and active.sum() != num_rows
     before = first_failure({Status.INVALID_NUM_ROWS: miscounted}, start.status if start else 0)
@@ -185,8 +194,9 @@ def _scan(
     usable = active & ((status == 0) | (jnp.arange(len(active)) < failed_step))
 
     def is_blank(row: Row) -> jax.Array:
-        state = first_row(cloud.particles)
-        return is_uninformative(lambda: model.model.observation(params, state, row.inputs), row)
+        state = first_row(model.states(cloud.particles))
+        observation = functools.partial(model.model.observation, model.params, state, row.inputs)
+        return is_uninformative(observation, row) & (row.twist is None)
 
     # A row that is missing has a likelihood of exactly 1, whatever the rounding.
     steps = jnp.where(jax.vmap(is_blank)(rows), tangent_only(run.log_gains), run.log_gains)
@@ -221,7 +231,7 @@ def _as_result(
     # One sum of all the rows keeps more digits than the running total.
     earlier = 0 if start is None else start.particles.log_normalizer
     memory = memory._replace(log_likelihood=jnp.where(ok, earlier + likelihood.value, 0))
-    particles = memory.as_sample(run.last)
+    particles = memory.as_sample(run.last._replace(particles=model.states(run.last.particles)))
     mark = failure_mark(likelihood.status).astype(particles.log_weights.dtype)
     particles = particles._replace(
         samples=only_where(ok, particles.samples),
@@ -233,7 +243,7 @@ def _as_result(
     kept = memory._replace(since_start=None, lineage=memory.lineage.packed())
     return FilterResult(
         log_likelihood=likelihood.value,
-        log_likelihood_error=only_where(ok, jnp.sqrt(variance)),
+        log_likelihood_error=only_where(ok, jnp.sqrt(variance + getattr(model, "bias", 0) ** 2)),
         log_likelihood_steps=likelihood.steps,
         mean=reports.mean,
         mean_error=reports.mean_error,

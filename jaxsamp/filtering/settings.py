@@ -3,13 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
+from jaxsamp._jax.random import Key
 from jaxsamp._jax.user_code import as_optional_function
 from jaxsamp.core.arrays import as_count
 from jaxsamp.core.hints import require_arguments
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.core.trees import PyTree
 from jaxsamp.filtering.feynman_kac import Filtering
+from jaxsamp.filtering.look_ahead import look_ahead
 from jaxsamp.filtering.model import StateSpaceModel
+from jaxsamp.filtering.observations import Row
 from jaxsamp.smc.selection import Resampling, as_resampling
 
 
@@ -25,6 +30,14 @@ class Filter(Struct):
     def at(self, params: PyTree) -> Filtering:
         """The Feynman-Kac model at these parameters."""
         return Filtering(self.model, params, self.proposal, self.num_particles)
+
+    def for_rows(
+        self, key: Key, params: PyTree, rows: Row, active: jax.Array
+    ) -> tuple[Filtering, Row]:
+        """The Feynman-Kac model for these rows, and the rows as it takes them."""
+        if not self.looks_ahead:
+            return self.at(params), rows
+        return look_ahead(key, self.at(params), self.resampling, rows, active)
 
     def looking_ahead(self) -> "Filter":
         """The settings that let later rows guide the particles, unless a proposal does."""

@@ -23,7 +23,6 @@ from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.trees import PyTree, first_row, only_where, select
 from jaxsamp.filtering.history import Path, run_history, transition_log_prob
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
-from jaxsamp.filtering.monitor import Monitor
 from jaxsamp.filtering.observations import prepare
 from jaxsamp.filtering.run import diagnose
 from jaxsamp.filtering.settings import Filter, as_filter
@@ -72,7 +71,7 @@ def smooth(
     """
     key = as_key(key)
     params, observations, inputs = as_problem(model, params, observations, inputs)
-    settings = as_filter(model, num_particles, proposal, resampler, ess_threshold)
+    settings = as_filter(model, num_particles, proposal, resampler, ess_threshold).looking_ahead()
     sizes = {
         "num_paths": as_count(num_paths, "num_paths"),
         "num_moves": as_count(num_moves, "num_moves"),
@@ -94,7 +93,7 @@ def _smooth(
     def run() -> SmoothResult:
         forward_key, backward_key = fork(key, 2)
         rows = prepare(observations, inputs)
-        history = run_history(forward_key, settings.in_order(), params, rows, monitor=Monitor())
+        history = run_history(forward_key, settings, params, rows, monitored=True)
         require_room(size_of(history))
         (initial, states), distinct, broken = draw_paths(
             backward_key, history, settings.model, params, inputs, num_paths, num_moves
@@ -140,15 +139,20 @@ def draw_paths(
 
     def step(later: Any, given: Any) -> tuple[Any, PyTree]:
         indices, states, broken = later
-        ((particles, weights), parents), row_inputs, moves = given
-        log_prob = jax.vmap(transition_log_prob(model, params, row_inputs))
+        ((particles, weights), parents, credits), row_inputs, moves = given
+
+        def log_prob(indices: jax.Array) -> jax.Array:
+            reach = jax.vmap(transition_log_prob(model, params, row_inputs))
+            value = reach(take(particles, indices), states)
+            return value if credits is None else value - take(credits, indices)
+
         distinct = put(jnp.zeros(len(parents), jnp.int32), indices, jnp.int32(1)).sum()
         indices = take(parents, indices)
-        current = log_prob(take(particles, indices), states)
+        current: Any = log_prob(indices) if moves else None
         for pool_noise, shift, test_key in clone_keys(moves):
             pool = ancestors("systematic", pool_noise, weights, num_paths)
             other = take(pool, jnp.where(deal < shift, deal + num_paths, deal) - shift)
-            value = log_prob(take(particles, other), states)
+            value = log_prob(other)
             broken |= (jnp.isnan(value) | jnp.isnan(current)).any()
             accept = jnp.log(uniform(test_key, (num_paths,), value.dtype)) < value - current
             indices, current = select(accept, (other, value), (indices, current))

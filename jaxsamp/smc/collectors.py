@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,12 +34,4 @@ class Sum(Collector):
         return jax.tree.map(jnp.add, carry, self.fn(step)), None
 
 
-class Generation(NamedTuple):
-    """The cloud before a step, and the ancestors in it of the particles after."""
-
-    cloud: Cloud
-    ancestors: jax.Array
-
-
 ESS = EachStep(lambda step: step.new.weights.ess)
-HISTORY = EachStep(lambda step: Generation(step.old, step.selection.ancestors))

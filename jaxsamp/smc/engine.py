@@ -45,6 +45,12 @@ class FeynmanKac:
         """A particle from each parent, and its log potential, which `flag_invalid` may mark."""
         raise NotImplementedError
 
+    def move_weighted(
+        self, key: Key, row: PyTree, parents: PyTree, log_weights: jax.Array
+    ) -> tuple[PyTree, jax.Array]:
+        """`move`, for a model whose derivative needs the parents' weights."""
+        return self.move(key, row, parents)
+
     def log_twist(self, row: PyTree, particles: PyTree) -> jax.Array | None:
         """A guess at how well each particle will do in this step, which steers the resampling."""
         return None
@@ -104,7 +110,7 @@ def step(
     before = selection.log_weights
 
     def move(parents: PyTree) -> tuple[PyTree, jax.Array]:
-        return model.move(clone_keys(noise.moving), row, parents)
+        return model.move_weighted(clone_keys(noise.moving), row, parents, before)
 
     is_even = resampling.always and twist is None
     particles, log_potentials = move(parents) if is_even else move_unevenly(move, parents, before)
