@@ -34,6 +34,7 @@ class Status(enum.IntEnum):
     LOST_TRACK = 15
     DEGENERATE = 16
     LOST_PRECISION = 17
+    NOT_MIXED = 18
 
 
 _MESSAGES = {
@@ -105,6 +106,10 @@ _MESSAGES = {
         "map coordinates and Julian dates do in float32. Centre them, by subtracting one constant "
         "from the data and the model's locations, or turn on jax_enable_x64"
     ),
+    Status.NOT_MIXED: (
+        "the chains disagree, and their averages may be far off. Run them for longer, or use "
+        "js.nuts. If they sit in different modes, use js.tempered_smc, which weighs modes"
+    ),
 }
 _SOFT = (
     Status.STUCK,
@@ -112,6 +117,7 @@ _SOFT = (
     Status.LOST_TRACK,
     Status.DEGENERATE,
     Status.LOST_PRECISION,
+    Status.NOT_MIXED,
 )
 
 
@@ -123,11 +129,16 @@ class Result(Struct):
     """The base of everything that carries a `status`. Printing one gives a short summary."""
 
     _shown: ClassVar[tuple[str, ...]] = ()
+    _shown_if_any: ClassVar[tuple[str, ...]] = ()
 
     def _detail(self, run: tuple[int, ...]) -> str:
         """What is known about one run's failure, beyond its cause."""
         step = getattr(self, "failed_step", None)
         return "" if step is None or np.asarray(step)[run] < 0 else f" at step {step[run]}"
+
+    def _explain(self, status: Status, run: tuple[int, ...]) -> str:
+        """The cause of one run's failure, and what to do."""
+        return _MESSAGES[status]
 
     def _outcome(self) -> str:
         codes = np.asarray(self.status)  # type: ignore[attr-defined]
@@ -139,12 +150,13 @@ class Result(Struct):
         if run:
             index = run[0] if len(run) == 1 else run
             where = f" in run {index} ({np.count_nonzero(codes)} of {codes.size} failed)"
-        return f"{status.name}{where}{self._detail(run)}: {_MESSAGES[status]}."
+        return f"{status.name}{where}{self._detail(run)}: {self._explain(status, run)}."
 
     def __repr__(self) -> str:
         if not all(map(_is_concrete, jax.tree.leaves(self))):
             return super().__repr__()
-        lines = [f"  {name}: {_brief(getattr(self, name))}" for name in self._shown]
+        names = *self._shown, *(x for x in self._shown_if_any if np.any(getattr(self, x)))
+        lines = [f"  {name}: {brief(getattr(self, name))}" for name in names]
         return "\n".join([type(self).__name__, *lines, f"  status: {self._outcome()}"])
 
 
@@ -208,11 +220,12 @@ def _is_concrete(leaf: Any) -> bool:
     )
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
+    """A pytree of arrays in one line."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{name}: {_brief(part)}" for name, part in value.items()) + "}"
+        return "{" + ", ".join(f"{name}: {brief(part)}" for name, part in value.items()) + "}"
     if not _is_concrete(value):
-        return "(" + ", ".join(map(_brief, jax.tree.leaves(value))) + ")"
+        return "(" + ", ".join(map(brief, jax.tree.leaves(value))) + ")"
     if value.size > 8:
         known = np.asarray(value)[~np.isnan(np.asarray(value))]
         span = f" from {known.min():.6g} to {known.max():.6g}" if known.size else " of nan"

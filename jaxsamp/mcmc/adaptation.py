@@ -1,107 +1,166 @@
-"""Learning a random walk's scale and covariance from a batch of chains.
+"""Warm-up: learning one matrix, whose columns are the directions and lengths of a kernel's steps.
 
-The first fifth of warm-up moves one coordinate at a time, which finds scales that differ by any
-factor. The rest is adaptive Metropolis: until half way it forgets the past quickly, so that the
-approach to the mode leaves no mark, and from there on it averages.
+The kernel says by how much each column should grow. At first each chain searches alone, with a
+matrix of its own, so that none is stranded by steps that suit the others. Its directions then come
+from the curvature where it stands, which finds a ridge at once, even during a climb. Later the
+chains learn one matrix together, from how they move. They never share where they are, so none is
+drawn to another's mode.
+
+The matrix is only ever multiplied, and so holds ridges whose covariance has no factor in float32.
 """
 
-import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.matrices import apply
-from jaxsamp.core.trees import select
+from jaxsamp._jax.indexing import take
+from jaxsamp.core.matrices import apply, diagonal, product
 from jaxsamp.mcmc.batch import CHAINS, pool
 from jaxsamp.mcmc.kernel import Shared
 
 # With more variables than this, only their scales are learnt.
 _MAX_DENSE = 100
-_MAX_MOVES = 64
-# One coordinate at a time, this rate of acceptance goes with steps of this many sds.
-_SINGLE_RATE, _SINGLE_STEP = 0.35, 3.3
+# The share of warm-up in which each chain searches alone.
+_ALONE = 0.4
+# The curvature is measured after this many steps, or as many as there are variables.
+_PERIOD = 10
+# One measurement lengthens no direction by more than this factor.
+_MAX_STRETCH = 10
+# A second difference of the log density below this may be rounding.
+_LEAST_BEND = 0.05
 
 
-class Walk(Shared):
-    """A random walk's steps are `factor` times white noise. The rest is what warm-up keeps."""
+class Tuning(Shared):
+    """The steps of a batch of chains."""
 
     factor: jax.Array
-    root: jax.Array
-    """The Cholesky factor of `covariance`, or the sds if that is diagonal."""
-    covariance: jax.Array
-    mean: jax.Array
-    log_scale: jax.Array
-    is_scaled: jax.Array
-    """Whether the scales of single coordinates have been found."""
+    """A square root of their covariance, or their sds if that is diagonal."""
 
 
-def first_walk(free: jax.Array) -> Walk:
-    """The walk that suits a standard normal."""
-    size = len(free)
-    unit = jnp.eye(size, dtype=free.dtype) if size <= _MAX_DENSE else jnp.ones(size, free.dtype)
-    scale = jnp.asarray(2.38 / math.sqrt(size), free.dtype)
-    return Walk(
-        scale * unit, unit, unit, jnp.zeros(size, free.dtype), jnp.log(scale), jnp.array(False)
+class Search(NamedTuple):
+    """What one chain keeps in warm-up."""
+
+    factor: jax.Array
+    """Its own while it searches alone, and then a copy of the batch's."""
+    trail: jax.Array
+    """Its recent displacement, as a multiple of each column."""
+
+
+class Lesson(NamedTuple):
+    """What a step of warm-up found, with an entry for each column."""
+
+    moved: jax.Array
+    """The multiple of it by which the chain moved."""
+    growth: jax.Array
+    """The log of the factor by which it should grow."""
+
+
+def first_search(lengths: jax.Array) -> Search:
+    """Steps of these lengths along the axes."""
+    factor = jnp.diag(lengths) if len(lengths) <= _MAX_DENSE else lengths
+    return Search(factor, jnp.zeros_like(lengths))
+
+
+def combine(factor: jax.Array, multiples: jax.Array) -> jax.Array:
+    """The sum of these multiples of the columns."""
+    return apply(factor, multiples) if factor.ndim == 2 else factor * multiples
+
+
+def column(factor: jax.Array, index: jax.Array) -> jax.Array:
+    """One column, as a vector."""
+    if factor.ndim == 2:
+        return take(factor.T, index)
+    return jnp.where(jnp.arange(len(factor)) == index, factor, 0)
+
+
+def steps_together(step: jax.Array, num_warmup: Any) -> jax.Array:
+    """For how many steps the chains have learnt together, which is negative until they do."""
+    return jnp.asarray(step - _ALONE * num_warmup)
+
+
+def learn_alone(
+    search: Search,
+    lesson: Lesson,
+    healthy: jax.Array,
+    step: jax.Array,
+    height: Callable[[jax.Array], jax.Array],
+    reach: float,
+) -> tuple[jax.Array, Search]:
+    """A factor that is typical of the batch, and this chain's search, under `each_chain`.
+
+    `height` gives the log density at an offset from where the chain stands. It is probed at
+    `reach` times each column.
+    """
+    factor = search.factor * jnp.exp(lesson.growth)
+    if factor.ndim == 2 and len(factor) > 1:
+        is_due = (step + 1) % max(_PERIOD, len(factor)) == 0
+        factor = lax.cond(
+            is_due, lambda x: _conjugated(reach * x, height) / reach, lambda x: x, factor
+        )
+    factor = jnp.where(healthy, factor, search.factor)
+    return _median(factor, healthy), search._replace(factor=factor)
+
+
+def learn_together(
+    factor: jax.Array,
+    search: Search,
+    lesson: Lesson,
+    healthy: jax.Array,
+    elapsed: jax.Array,
+    pace: float,
+) -> tuple[jax.Array, Search]:
+    """The batch's factor, and this chain's search. A step is worth `pace` independent draws.
+
+    Steps lengthen along each chain's trail and shorten across it, as in Beyer and Sendhoff (2017).
+    Only its heading counts (Tyler, 1987), so no heavy tail and no stray chain can swamp the rest.
+    """
+    trail = (1 - pace / 4) * search.trail + lesson.moved
+    length = jnp.linalg.norm(trail)
+    headings = lax.all_gather(jnp.where(healthy & (length > 0), trail / length, 0), CHAINS)
+    squares = jnp.square(headings)
+    if factor.ndim == 2:
+        along, needed = product(product(factor, headings.T), headings), 3 * len(factor) + 6
+    else:
+        along, needed = factor * squares.sum(0), 20
+    change = (len(factor) * along - squares.sum() * factor) / jnp.maximum(squares.sum(), 1)
+    # Both gains fall, so that the later steps are averaged.
+    elapsed, memory = elapsed.astype(factor.dtype), max(needed / (pace * len(headings)), 10)
+    factor += change / (2 * memory + elapsed)
+    factor *= jnp.exp(pool(lesson.growth, healthy, 0) / (1 + elapsed / 15))
+    return factor, Search(factor, trail)
+
+
+def _conjugated(factor: jax.Array, height: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """The nearest columns along which the log density has no cross terms, by finite differences."""
+    rows, columns = jnp.triu_indices(len(factor))
+
+    def bend(pair: jax.Array) -> jax.Array:
+        a, b = take(factor.T, pair) / 2
+        corners = jax.vmap(height)(jnp.stack([a - b, b - a, a + b, -a - b]))
+        return (corners[:2] - corners[2:]).sum()
+
+    bends = lax.map(bend, jnp.stack([rows, columns], 1)).astype(factor.dtype)
+    hessian = jnp.zeros_like(factor).at[rows, columns].set(bends).at[columns, rows].set(bends)
+    # A column along which the density is flat, convex or cut off stays as it is.
+    is_bent = (diagonal(hessian) > _LEAST_BEND) & jnp.isfinite(diagonal(hessian))
+    scales = jnp.sqrt(jnp.where(is_bent, diagonal(hessian), 1))
+    couplings = jnp.where(
+        is_bent & is_bent[:, None] & jnp.isfinite(hessian),
+        jnp.clip(hessian / scales / scales[:, None], -1, 1),
+        jnp.eye(len(factor), dtype=factor.dtype),
     )
+    values, vectors = jnp.linalg.eigh(couplings)
+    root = product(vectors * jnp.minimum(lax.rsqrt(jnp.abs(values)), _MAX_STRETCH), vectors.T)
+    # A column that was far too long would magnify the errors in its couplings.
+    return product(factor / scales, root) * jnp.minimum(scales, _MAX_STRETCH)
 
 
-def num_moves(size: int) -> int:
-    """The moves in a warm-up step. The moves that a covariance needs grow as `size` squared."""
-    return min(max(size**2 // (2 * lax.axis_size(CHAINS)), 1), _MAX_MOVES)
-
-
-class Plan:
-    """What one move of warm-up does, and learns."""
-
-    def __init__(self, walk: Walk, step: jax.Array, num_warmup: Any, move: Any) -> None:
-        self.walk, self.step, self.size = walk, step, len(walk.mean)
-        self.moves, self.chains = num_moves(self.size), lax.axis_size(CHAINS)
-        self.number = step * self.moves + move
-        self.singly = (5 * step < num_warmup) & ~walk.is_scaled
-        self.settling = jnp.maximum(step - num_warmup // 2, 0).astype(walk.mean.dtype)
-        self.chosen = jnp.arange(self.size) == (self.number + lax.axis_index(CHAINS)) % self.size
-        self.dense = walk.root.ndim == 2
-
-    def jump(self, noise: jax.Array) -> jax.Array:
-        """The step to propose."""
-        noise = (
-            jnp.where(self.singly, self.chosen * _SINGLE_STEP, jnp.exp(self.walk.log_scale)) * noise
-        )
-        return apply(self.walk.root, noise) if self.dense else self.walk.root * noise
-
-    def rescaled(self, chance: jax.Array, counts: jax.Array) -> Walk:
-        """The walk once the chance of acceptance is known, of each chain that `counts`."""
-        walk = self.walk
-        visits = self.number * min(1, self.chains / self.size)
-        error = pool(chance - _SINGLE_RATE, counts & self.chosen, 0)
-        root = walk.root * jnp.exp(2 * error * lax.rsqrt(1 + visits.astype(error.dtype) / 50))
-        gain = 1 / (self.moves * (3 + self.settling / 5))
-        log_scale = walk.log_scale + gain * pool(chance - (0.234 + 0.2 / self.size), counts, 0)
-        return select(self.singly, walk._replace(root=root), walk._replace(log_scale=log_scale))
-
-    def reshaped(self, free: jax.Array, healthy: jax.Array) -> Walk:
-        """The walk once each chain's position is known."""
-        walk = self.walk
-        # Remember long enough for three effective draws a variable, or twenty if they are apart.
-        draws_a_step = self.chains * min(1, 0.3 * self.moves / self.size)
-        memory = max(20, (3 * self.size if self.dense else 20) / draws_a_step)
-        weight = 2 / (2 * memory + self.settling)
-        centre = pool(free, healthy, walk.mean)
-        count = jnp.maximum(lax.psum(healthy.astype(free.dtype), CHAINS), 1)
-        gaps = lax.all_gather(jnp.where(healthy, free - walk.mean, 0), CHAINS) / jnp.sqrt(count)
-        seen = jnp.matmul(gaps.T, gaps, precision="highest") if self.dense else (gaps**2).sum(0)
-        covariance = walk.covariance + weight * (seen - walk.covariance)
-        root = jnp.linalg.cholesky(covariance) if self.dense else jnp.sqrt(covariance)
-        # Rounding can leave a very thin covariance with no factor; a little more variance mends it.
-        mended = (
-            covariance * (1 + 1e-5 * jnp.eye(self.size, dtype=free.dtype))
-            if self.dense
-            else covariance
-        )
-        root, covariance = select(jnp.isnan(root).any(), (walk.root, mended), (root, covariance))
-        learnt = root, covariance, walk.mean + weight * (centre - walk.mean)
-        root, covariance, mean = select(self.singly, (walk.root, walk.root**2, centre), learnt)
-        factor = jnp.exp(walk.log_scale) * root
-        return Walk(factor, root, covariance, mean, walk.log_scale, ~self.singly)
+def _median(factor: jax.Array, healthy: jax.Array) -> jax.Array:
+    """Of the healthy chains' factors, that of the middle size."""
+    size = jnp.log(jnp.abs(factor).reshape(len(factor), -1).max(1)).sum()
+    sizes = lax.all_gather(jnp.where(healthy, size, jnp.inf), CHAINS)
+    middle = jnp.argsort(sizes)[jnp.maximum((sizes < jnp.inf).sum() - 1, 0) // 2]
+    return lax.psum(jnp.where(lax.axis_index(CHAINS) == middle, factor, 0), CHAINS)

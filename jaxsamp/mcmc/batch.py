@@ -17,14 +17,16 @@ CHAINS = "chains"
 """The name of the `vmap` axis over which warm-up pools what it learns."""
 
 
-def start_chains(kernel: Kernel, initial: PyTree, keys: Key) -> State:
-    """A batch of states, one for each key, from one position or a distribution of them."""
+def start_chains(kernel: Kernel, initial: PyTree, keys: Key, per_chain: bool = False) -> State:
+    """A state for each key: from one position, a distribution of them, or one `per_chain`."""
 
-    def start(key: Key) -> State:
+    def start(initial: PyTree, key: Key) -> State:
         draw_key, key = fork(key, 2)
         return kernel.start(tree.sample(draw_key, initial), key)
 
-    return _share(jax.vmap(start)(keys))
+    if per_chain:
+        return _share(jax.vmap(start)(initial, keys))
+    return _share(jax.vmap(lambda key: start(initial, key))(keys))
 
 
 def resume_chains(kernel: Kernel, states: State, keys: Key) -> State:

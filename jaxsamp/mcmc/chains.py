@@ -15,64 +15,16 @@ from jaxsamp._jax.loops import iterate
 from jaxsamp._jax.programs import is_tracing
 from jaxsamp._jax.random import Key, as_key, derive, split_key
 from jaxsamp._jax.user_code import as_optional_function
-from jaxsamp.core.arrays import as_count
-from jaxsamp.core.status import Result, Status, first_failure, require_one
-from jaxsamp.core.struct import Struct
+from jaxsamp.core.arrays import as_count, as_rows, leading_size
+from jaxsamp.core.resolution import require_resolved_floats
 from jaxsamp.core.trees import PyTree, invalid_value, only_where, select
 from jaxsamp.distributions import tree
-from jaxsamp.mcmc import diagnostics
 from jaxsamp.mcmc.batch import chain_axes, each_chain, has_tuning, resume_chains, start_chains
 from jaxsamp.mcmc.foreign import as_kernel
 from jaxsamp.mcmc.kernel import NO_GRADIENT, Kernel, State
+from jaxsamp.mcmc.result import Chains, ChainsState, Totals, conclude
 
-# A chain with a block that accepts nothing in this many steps is stuck.
-_STUCK_STEPS = 100
-
-
-class ChainsState(Struct):
-    """Where a batch of chains stopped. Pass it as `initial` to go on, with the tuning kept."""
-
-    states: State
-    step: jax.Array
-    """How many steps each chain has taken in all."""
-
-    @property
-    def position(self) -> PyTree:
-        """Each chain's position."""
-        return self.states.position
-
-    @property
-    def status(self) -> jax.Array:
-        """Each chain's status."""
-        return self.states.status
-
-
-class Chains(Result):
-    """Draws from a batch of chains. A chain's draws are NaN from its failure on."""
-
-    samples: PyTree
-    """Positions, or what `record` returned, with axes (chain, draw, ...)."""
-    acceptance_rate: jax.Array
-    num_capped: jax.Array
-    """How often a loop of each chain ended at its limit, which leaves the draws valid."""
-    status: jax.Array
-    failed_step: jax.Array
-    """Each chain's first draw after its failure, or -1."""
-    final: ChainsState
-
-    _shown = ("samples", "acceptance_rate")
-
-    def summary(self) -> diagnostics.Summary:
-        """Estimates and diagnostics, which say in words if the chains have not mixed."""
-        return diagnostics.summarize(self._draws(), self._outcome())
-
-    def to_arviz(self) -> Any:
-        """The draws as the posterior group of an ArviZ `DataTree`."""
-        return diagnostics.to_arviz(self._draws())
-
-    def _draws(self) -> PyTree:
-        require_one(self, rank=1)
-        return self.samples
+_ONE_EACH = "With per_chain=True, give every variable a row for each chain."
 
 
 def run_chains(
@@ -83,32 +35,41 @@ def run_chains(
     num_samples: int,
     num_chains: int | None = None,
     num_warmup: int | None = None,
+    per_chain: bool = False,
     thin: int = 1,
     record: Callable[[PyTree], PyTree] | None = None,
     progress: bool = False,
 ) -> Chains:
     """Warm up a batch of chains, freeze their tuning, and keep their draws.
 
-    The chains are spread over every device and host. Memory follows the draws that are kept.
+    The chains are spread over every device and host. Memory follows the draws that are kept. The
+    status is `NOT_MIXED` if split R-hat (Gelman and Rubin, 1992) says that the chains disagree.
 
     Args:
         key: a random key. A run that goes on from `final` may use the same one.
         kernel: one of ours, or anything with BlackJAX's `init` and `step`.
         initial: one position, a distribution of starts, or an earlier result's `final`.
         num_samples: the draws to keep from each chain.
-        num_chains: 4 by default, or as many as `final` has.
+        num_chains: 4 by default, or as many as `initial` has.
         num_warmup: the steps before the first draw: 1000 by default, or none from `final`.
+        per_chain: `initial` is a start for each chain, along a leading axis or in a list.
         thin: the steps for each draw that is kept.
         record: what to keep of each position.
         progress: show a bar.
     """
     key, kernel, record = as_key(key), as_kernel(kernel), as_optional_function(record, "record")
     resumed = isinstance(initial, ChainsState)
-    if resumed and initial.status.shape != (num_chains or initial.status.size,):
-        raise ValueError(
-            f"num_chains is {num_chains}, but `final` has {initial.status.shape} chains."
-        )
-    chains, warmup = (initial.status.size, 0) if resumed else (4, 1000)
+    if resumed:
+        chains, warmup = len(initial.status), 0
+        if initial.status.ndim > 1:
+            raise ValueError("`final` is of a batch of runs. Use map_runs or vmap to go on.")
+    elif per_chain:
+        initial = as_rows(initial, "initial", _ONE_EACH, require_resolved_floats)
+        chains, warmup = leading_size(initial, "initial"), 1000
+    else:
+        initial, chains, warmup = tree.as_parts(initial), 4, 1000
+    if (resumed or per_chain) and num_chains not in (None, chains):
+        raise ValueError(f"num_chains is {num_chains}, but `initial` has {chains} chains.")
     num_samples, thin = as_count(num_samples, "num_samples"), as_count(thin, "thin")
     plan = _Plan(
         num_chains=as_count(chains if num_chains is None else num_chains, "num_chains"),
@@ -120,10 +81,9 @@ def run_chains(
     )
     if plan.num_warmup + plan.num_steps >= 2**31:
         raise ValueError("A chain can take at most 2**31 - 1 steps.")
-    initial = initial if resumed else tree.as_parts(initial)
 
     def run() -> Chains:
-        samples, tally = _begin(key, kernel, initial, record, plan=plan)
+        samples, tally = _begin(key, kernel, initial, record, plan=plan, per_chain=per_chain)
         advance = stage(_advance, key, kernel, record, plan=plan)
         if plan.spread:
             samples, tally = devices.everywhere((samples, tally))
@@ -131,7 +91,7 @@ def run_chains(
         samples, tally = iterate(advance, samples, tally, ticks, progress, plan.block)
         if plan.spread:
             samples, tally = devices.here((samples, tally))
-        return Chains(samples, *_finish(tally, plan=plan))
+        return stage(_finish, plan=plan)(samples, tally)
 
     return without_gradient(run, NO_GRADIENT)
 
@@ -160,31 +120,56 @@ class _Plan(NamedTuple):
 class _Tally(NamedTuple):
     states: State
     first_step: jax.Array
-    accepted: jax.Array
-    num_capped: jax.Array
-    num_sound: jax.Array
-    """How many steps after warm-up came before any failure."""
+    totals: Totals
+    moved: PyTree
+    """Whether each continuous variable of each chain has moved since warm-up."""
 
 
 @compiled
 def _begin(
-    key: Key, kernel: Kernel, initial: PyTree, record: Any, *, plan: _Plan
+    key: Key, kernel: Kernel, initial: PyTree, record: Any, *, plan: _Plan, per_chain: bool
 ) -> tuple[PyTree, _Tally]:
+    """Room for the draws and their statistics, and the chains at their starts."""
     keys = split_key(key, plan.num_chains)
     if isinstance(initial, ChainsState):
-        states = resume_chains(kernel, initial.states, keys)
-        first = initial.step
+        states, first = resume_chains(kernel, initial.states, keys), initial.step
     else:
-        states, first = start_chains(kernel, initial, keys), jnp.zeros((), jnp.int32)
-    draws = jax.eval_shape(jax.vmap(lambda x: _kept(record, x)), states.position)
+        states, first = start_chains(kernel, initial, keys, per_chain), jnp.zeros((), jnp.int32)
+
+    def one(key: Key, state: State) -> tuple[State, Any]:
+        return state, _block(kernel, record, key[None], None, state, 1, None)[1]
+
+    draws, totals, moved = jax.eval_shape(lambda: each_chain(one, keys, states)[1])
     shape = plan.num_chains, plan.num_samples
     samples = jax.tree.map(
-        lambda x: jnp.full(shape + x.shape[1:], invalid_value(x.dtype), x.dtype), draws
+        lambda x: jnp.full(shape + x.shape[2:], invalid_value(x.dtype), x.dtype), draws
     )
-    counts = jnp.zeros(plan.num_chains, jnp.int32)
-    return samples, _Tally(
-        states, first, jnp.zeros((plan.num_chains, kernel.num_blocks())), counts, counts
+    return samples, _Tally(states, first, *jax.tree.map(jnp.zeros_like, (totals, moved)))
+
+
+def _block(
+    kernel: Kernel, record: Any, keys: Key, count: Any, state: State, num_live: Any, kept: Any
+) -> tuple[State, tuple[PyTree, Totals, PyTree]]:
+    """One chain's next steps, of which the first `num_live` come after warm-up.
+
+    It gives the draws of those that are `kept`, or of all, and what to add to the tally.
+    """
+    new, (positions, statuses, infos) = kernel.steps(keys, count, state)
+    sound = (jnp.arange(len(keys)) < num_live) & (statuses == 0)
+    rows = positions, {"acceptance_rate": infos.acceptance_rate, **infos.stats}, sound
+    positions, stats, valid = rows if kept is None else take(rows, jnp.minimum(kept, len(keys) - 1))
+    draws = only_where(valid, (jax.vmap(lambda x: _kept(record, x))(positions), stats))
+    counts = Totals(
+        sound.astype(jnp.int32),
+        infos.num_capped,
+        infos.num_divergent,
+        infos.block_rates,
+        infos.num_proposals.astype(float),  # which can pass the largest int32
+        infos.num_invalid,
     )
+    totals = jax.tree.map(lambda x: select(sound, x, 0).sum(0, x.dtype), counts)
+    ends = map(kernel.continuous_part, (state, new))
+    return new, (draws, totals, jax.tree.map(lambda a, b: (a != b) & (num_live > 0), *ends))
 
 
 def _kept(record: Any, position: PyTree) -> PyTree:
@@ -231,31 +216,20 @@ def _advance(
         done = jnp.maximum(number * plan.block, -num_idle)
         count = jnp.minimum((number + 1) * plan.block, plan.num_steps) - done
         num_live = jnp.where(number >= 0, count, 0)
-        live = jnp.arange(plan.block) < num_live
         kept = plan.thin - 1 - done % plan.thin + jnp.arange(0, plan.block, plan.thin)
 
         numbers = tally.first_step + plan.num_warmup + done + jnp.arange(plan.block)
 
         def one(keys: Key, state: State) -> tuple[State, Any]:
-            state, steps = kernel.steps(keys, None if is_even else count, state)
-            sound = live & (steps.statuses == 0)
-            positions, valid = steps.positions, sound
-            if plan.thin > 1:
-                positions, valid = take((positions, valid), jnp.minimum(kept, plan.block - 1))
-            draws = only_where(valid, jax.vmap(lambda x: _kept(record, x))(positions))
-            counted = (
-                steps.infos.block_rates,
-                steps.infos.num_capped,
-                jnp.ones(plan.block, jnp.int32),
-            )
-            return state, (draws, *(select(sound, x, 0).sum(0, x.dtype) for x in counted))
+            limit, chosen = None if is_even else count, kept if plan.thin > 1 else None
+            return _block(kernel, record, keys, limit, state, num_live, chosen)
 
-        states, (draws, *sums) = each_chain(
+        states, (draws, *news) = each_chain(
             one, derive(key, numbers, families[:, None]), tally.states
         )
         rows = jnp.where(kept < num_live, (done + kept) // plan.thin, plan.num_samples)
         samples = jax.tree.map(lambda a, b: a.at[:, rows].set(b, mode="drop"), samples, draws)
-        return samples, _Tally(states, tally.first_step, *map(jnp.add, tally[2:], sums))
+        return samples, _Tally(states, tally.first_step, *jax.tree.map(jnp.add, [*tally[2:]], news))
 
     def first_block(tick: jax.Array) -> jax.Array:
         """The number of the first block that begins at this tick or later."""
@@ -269,11 +243,6 @@ def _advance(
     return devices.gather(result) if plan.spread else result
 
 
-@compiled
-def _finish(tally: _Tally, *, plan: _Plan) -> tuple[Any, ...]:
-    status = tally.states.status
-    rate = only_where(status == 0, tally.accepted.mean(1) / plan.num_steps)
-    stuck = (tally.accepted == 0).any(1) & (plan.num_steps >= _STUCK_STEPS)
-    failed_step = jnp.where(status == 0, -1, tally.num_sound // plan.thin)
+def _finish(draws: PyTree, tally: _Tally, *, plan: _Plan) -> Chains:
     final = ChainsState(tally.states, tally.first_step + plan.num_warmup + plan.num_steps)
-    return rate, tally.num_capped, first_failure({Status.STUCK: stuck}, status), failed_step, final
+    return conclude(draws[0], draws[1], tally.totals, tally.moved, final, plan.thin)

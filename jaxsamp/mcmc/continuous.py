@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxsamp._jax.random import Key
+from jaxsamp._jax.random import Key, derive
 from jaxsamp.core.constraints import FreeSpace
 from jaxsamp.core.status import Status, either, first_failure
 from jaxsamp.core.trees import LogDensity, PyTree, has_moved, is_finite
-from jaxsamp.mcmc.kernel import Kernel, Shared, State, is_broken, log_density_at, standing
+from jaxsamp.mcmc import adaptation
+from jaxsamp.mcmc.adaptation import Lesson, Tuning
+from jaxsamp.mcmc.kernel import Kernel, State, is_broken, log_density_at, standing
 
 
 class Point(NamedTuple):
@@ -28,13 +31,33 @@ class Continuous(Kernel):
     log_density: LogDensity
     constraints: PyTree
 
-    def first_tuning(self, space: FreeSpace) -> Shared | None:
-        """The tuning before any warm-up."""
+    def first_lengths(self, space: FreeSpace) -> jax.Array | None:
+        """The length of a step along each axis before warm-up, or None if nothing is tuned."""
         raise NotImplementedError
+
+    def explore(self, key: Key, state: State, alone: jax.Array) -> tuple[State, Lesson]:
+        """A step of warm-up, with the chain's own factor if it is still `alone`."""
+        raise NotImplementedError
+
+    def tuning(self, factor: jax.Array) -> Tuning:
+        """What the chains share, given the factor that they have learnt."""
+        return Tuning(factor)
+
+    def pace(self, size: int) -> float:
+        """How many independent draws `explore` is worth once the chains are together, up to 1."""
+        return 1.0
+
+    def reach(self, size: int) -> float:
+        """By how much to multiply a tuned column for it to span about three sds."""
+        return 1.0
+
+    def height(self, position: PyTree) -> jax.Array:
+        """The user's log density."""
+        return log_density_at(self.log_density, position)
 
     def target(self, position: PyTree, key: Key | None) -> tuple[jax.Array, jax.Array]:
         """The user's log density, and the status of its evaluation."""
-        value = log_density_at(self.log_density, position)
+        value = self.height(position)
         return value, first_failure({Status.INVALID_DENSITY: is_broken(value)})
 
     def evaluate(self, like: PyTree, free: jax.Array, key: Key | None = None) -> Point:
@@ -48,7 +71,10 @@ class Continuous(Kernel):
 
     def start(self, position: PyTree, key: Key) -> State:
         space = FreeSpace(self.constraints, position)
-        state = State(space.position, jnp.zeros((), jnp.int32), None, self.first_tuning(space))
+        state = State(space.position, jnp.zeros((), jnp.int32), invalid_at=space.position)
+        if (lengths := self.first_lengths(space)) is not None:
+            search = adaptation.first_search(lengths)
+            state = state._replace(tuning=self.tuning(search.factor), search=search)
         state = self._stand(state, space.unconstrain(space.position), key)
         flat = self.is_flat(state)
         return state._replace(status=first_failure({Status.IMPROPER_DENSITY: flat}, state.status))
@@ -63,6 +89,33 @@ class Continuous(Kernel):
         status = first_failure({Status.BAD_START: ~is_finite(free)}, state.status)
         status = standing(point.log_density, either(status, point.status))
         return state._replace(status=status, log_density=point.log_density, inner=free)
+
+    def continuous_part(self, state: State) -> PyTree:
+        return FreeSpace(self.constraints, state.position).as_tree(state.inner)
+
+    def warm_up(self, key: Key, state: State, step: jax.Array, num_warmup: Any) -> State:
+        if state.tuning is None:
+            return super().warm_up(key, state, step, num_warmup)
+        elapsed, size = adaptation.steps_together(step, num_warmup), len(state.inner)
+        state, lesson = self.explore(key, state, elapsed < 0)
+        given = state.search, lesson, state.status == 0
+
+        def height(offset: jax.Array) -> jax.Array:
+            # If the density is an estimate, sharing its noise helps the differences.
+            return self.evaluate(
+                state.position, state.inner + offset, derive(key, 0, 1)
+            ).log_density
+
+        factor, search = lax.cond(
+            elapsed < 0,
+            lambda: adaptation.learn_alone(*given, step, height, self.reach(size)),
+            lambda: adaptation.learn_together(
+                state.tuning.factor, *given, elapsed, self.pace(size)
+            ),
+        )
+        improper = ~(jnp.abs(search.factor) < too_far(search.factor.dtype)).all()
+        status = first_failure({Status.IMPROPER_DENSITY: improper}, state.status)
+        return state._replace(tuning=self.tuning(factor), search=search, status=status)
 
     def is_flat(self, state: State) -> Any:
         """Whether the density is the same very far away on either side."""

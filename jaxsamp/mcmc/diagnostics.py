@@ -28,11 +28,13 @@ class Summary:
     mcse: PyTree
     """The Monte Carlo error of the mean."""
     ess: PyTree
-    """The bulk effective sample size. NaN if a chain never moved."""
+    """The bulk effective sample size. NaN if a chain is stuck."""
     r_hat: PyTree
-    """Rank-normalised split R-hat. NaN if a chain never moved."""
+    """Rank-normalised split R-hat. NaN if a chain is stuck."""
     warnings: tuple[str, ...]
     """What is wrong, in words. Empty if the chains have mixed."""
+    notes: tuple[str, ...] = ()
+    """How many proposals were invalid and how many steps diverged, if any."""
 
     def __repr__(self) -> str:
         names = scalar_names(self.mean)
@@ -49,10 +51,10 @@ class Summary:
             lines.append(f"and {len(names) - _MAX_ROWS} more")
         if constant := [name for name, sd in zip(names, _flat(self.sd), strict=True) if sd == 0]:
             lines.append(f"Never moved, so either fixed or stuck: {', '.join(constant[:5])}.")
-        return "\n".join([*lines, *self.warnings])
+        return "\n".join([*lines, *self.notes, *self.warnings])
 
 
-def summarize(samples: PyTree, outcome: str) -> Summary:
+def summarize(samples: PyTree, outcome: str, notes: tuple[str, ...] = ()) -> Summary:
     """The summary of draws with axes (chain, draw, ...), from a run that ended in `outcome`."""
     draws = jax.tree.map(_as_floats, samples)
     with np.errstate(all="ignore"):
@@ -73,6 +75,10 @@ def summarize(samples: PyTree, outcome: str) -> Summary:
         if found.any():
             listed = ", ".join(names[found][:5]) + (" and more" if found.sum() > 5 else "")
             warnings.append(f"Warning: the chains have not mixed: {fault} for {listed}.")
+    if (r_hats > _MAX_R_HAT).any() and "tempered_smc" not in outcome:
+        warnings.append(
+            "If a longer run does not help, look for modes, which js.tempered_smc weighs."
+        )
     return Summary(
         mean=jax.tree.map(lambda x: x.mean((0, 1)), draws),
         sd=jax.tree.map(lambda x: (x - x[0, 0]).std((0, 1)), draws),
@@ -81,13 +87,17 @@ def summarize(samples: PyTree, outcome: str) -> Summary:
         ess=ess,
         r_hat=r_hat,
         warnings=tuple(warnings),
+        notes=notes,
     )
 
 
-def to_arviz(samples: PyTree) -> Any:
-    """A `DataTree` whose posterior has a variable for each leaf."""
-    posterior = {name: np.asarray(leaf) for name, leaf in named_leaves(samples)}
-    return require("arviz_base", "diagnostics").from_dict({"posterior": posterior})
+def to_arviz(samples: PyTree, stats: dict[str, Any]) -> Any:
+    """A `DataTree` whose groups have a variable for each leaf."""
+    groups = {
+        group: {name: np.asarray(leaf) for name, leaf in named_leaves(tree)}
+        for group, tree in {"posterior": samples, "sample_stats": stats}.items()
+    }
+    return require("arviz_base", "diagnostics").from_dict(groups)
 
 
 def _diagnose(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -96,11 +106,17 @@ def _diagnose(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     for index in np.ndindex(draws.shape[2:]):
         x = draws[(..., *index)]
         # ArviZ takes a constant for perfectly mixed, and a tiny scale for a constant.
-        if x.shape[1] >= _FEWEST_DRAWS and np.isfinite(x).all() and np.ptp(x, axis=1).all():
+        if x.shape[1] >= _FEWEST_DRAWS and np.isfinite(x).all() and not _is_stuck(x):
             z = (x - x.mean()) / x.std()
             halves = z if len(z) > 1 else z[:, : z.shape[1] // 2 * 2].reshape(2, -1)
             results[(..., *index)] = stats.mcse(z) * x.std(), stats.ess(z), stats.rhat(halves)
     return results[0], results[1], results[2]
+
+
+def _is_stuck(draws: np.ndarray) -> bool:
+    """Whether a chain stays at a value that no moving chain takes, as a rare indicator would."""
+    moves = np.ptp(draws, axis=1) > 0
+    return not (moves.all() or np.isin(draws[~moves, 0], draws[moves]).all())
 
 
 def _as_floats(leaf: Any) -> np.ndarray:

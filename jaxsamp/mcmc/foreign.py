@@ -12,6 +12,15 @@ from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.trees import PyTree, cast_like, has_moved, is_invalid, select, strongly_typed
 from jaxsamp.mcmc.kernel import Info, Kernel, State, info, standing
 
+# ArviZ's name for each of BlackJAX's, and of NumPyro's.
+_STATS = {
+    "is_divergent": "diverging",
+    "diverging": "diverging",
+    "energy": "energy",
+    "num_integration_steps": "n_steps",
+    "num_trajectory_expansions": "tree_depth",
+}
+
 
 class _Foreign(Kernel):
     """A kernel from another library, run as it is given."""
@@ -28,8 +37,12 @@ class _Foreign(Kernel):
 
     def move(self, noise: Key, state: State) -> tuple[State, Info]:
         inner, happened = self.foreign_step(noise, state.inner)
-        rate = getattr(happened, "acceptance_rate", has_moved(state.position, inner.position))
-        return self._wrap(cast_like(inner, state.inner), state.status), info(rate)
+        happened = as_info(happened, inner, has_moved(state.position, inner.position))
+        return self._wrap(cast_like(inner, state.inner), state.status), happened
+
+    def continuous_part(self, state: State) -> PyTree:
+        # Only a kernel that follows a gradient is known to move every variable.
+        return state.position if hasattr(state.inner, "logdensity_grad") else None
 
     def refresh(self, state: State, position: PyTree, key: Key) -> State:
         # Its state may hold a density and a gradient, and only `init` is known to renew them.
@@ -45,6 +58,20 @@ class _Foreign(Kernel):
         status = standing(jnp.asarray(getattr(inner, "logdensity", 0.0)), before)
         status = first_failure({Status.INVALID_DRAW: is_invalid(inner.position)}, status)
         return State(inner.position, status, inner=inner)
+
+
+def as_info(found: Any, state: Any, has_moved: Any) -> Info:
+    """What another library's step reported, and the state that it left, in our form."""
+    stats = {ours: getattr(found, name) for name, ours in _STATS.items() if hasattr(found, name)}
+    if hasattr(found, "nonans"):
+        stats["diverging"] = jnp.logical_not(found.nonans)
+    if hasattr(state, "logdensity"):
+        stats["lp"] = state.logdensity
+    return info(
+        getattr(found, "acceptance_rate", has_moved),
+        num_divergent=jnp.any(stats.get("diverging", False)),
+        **strongly_typed(stats),
+    )
 
 
 def as_kernel(kernel: Any) -> Kernel:

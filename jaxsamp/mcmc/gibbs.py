@@ -1,6 +1,7 @@
 """Gibbs sampling, with exact conditionals or a kernel for each block."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from jaxsamp._jax.user_code import as_function, as_optional_function
 from jaxsamp.core.arrays import require_like
 from jaxsamp.core.status import Status, either, first_failure
 from jaxsamp.core.struct import Struct, static
-from jaxsamp.core.trees import LogDensity, PyTree, cast_like, is_invalid
+from jaxsamp.core.trees import LogDensity, PyTree, cast_like, is_invalid, select
 from jaxsamp.distributions import tree
 from jaxsamp.mcmc.foreign import as_kernel
 from jaxsamp.mcmc.kernel import Info, Kernel, State, info
@@ -154,7 +155,8 @@ class Gibbs(Kernel):
             with contextlib.suppress(TypeError):
                 start(*given)
         states = [start(*given) for given in blocks]
-        return _gather(position, 0, states)
+        proposes = any(state.invalid_at is not None for state in states)
+        return _gather(position, 0, states, position if proposes else None)
 
     def noise(self, key: Key, state: State) -> PyTree:
         blocks = zip(self.updates, self.blocks, self._keys(key), state.inner, strict=True)
@@ -162,23 +164,31 @@ class Gibbs(Kernel):
         return key, noise
 
     def move(self, noise: PyTree, state: State) -> tuple[State, Info]:
-        infos = []
+        infos, invalid_at = [], state.invalid_at
 
-        def move(kernel: Kernel, noise: PyTree, inner: State) -> State:
+        def move(kernel: Kernel, noise: PyTree, inner: State, whole: Callable[..., Any]) -> State:
+            nonlocal invalid_at
             inner, happened = kernel.move(noise, inner)
             infos.append(happened)
+            if inner.invalid_at is not None:
+                invalid_at = select(happened.num_invalid.any(), whole(inner.invalid_at), invalid_at)
             return inner
 
         state = self._sweep(move, noise[0], noise[1], state)
-        rates = jnp.stack([happened.acceptance_rate for happened in infos])
-        num_capped = jnp.stack([happened.num_capped for happened in infos]).sum(dtype=jnp.int32)
-        return state, Info(rates.mean(), num_capped, rates)
+        return state._replace(invalid_at=invalid_at), _joined(infos)
+
+    def continuous_part(self, state: State) -> PyTree:
+        parts: Position = {}
+        for update, block, inner in zip(self.updates, self.blocks, state.inner, strict=True):
+            if (part := update.kernel(state.position, block).continuous_part(inner)) is not None:
+                parts = _put(parts, block, part)
+        return parts
 
     def num_blocks(self) -> int:
         return len(self.blocks)
 
     def warm_up(self, key: Key, state: State, step: jax.Array, num_warmup: int) -> State:
-        def warm_up(kernel: Kernel, key: Key, inner: State) -> State:
+        def warm_up(kernel: Kernel, key: Key, inner: State, whole: Any) -> State:
             return kernel.warm_up(key, inner, step, num_warmup)
 
         return self._sweep(warm_up, key, self._keys(key), state)
@@ -190,18 +200,29 @@ class Gibbs(Kernel):
             kernel = update.kernel(position, block)
             # The other blocks have moved, so a density that the kernel kept is stale.
             inner = kernel.refresh(inner, _get(position, block), refresh_key)
-            states.append(advance(kernel, given, inner))
+            states.append(advance(kernel, given, inner, functools.partial(_put, position, block)))
             position = _put(position, block, states[-1].position)
-        return _gather(position, state.status, states)
+        return _gather(position, state.status, states, state.invalid_at)
 
     def _keys(self, key: Key, purpose: int = 0) -> list[Key]:
         return fork(key, 2 * len(self.blocks))[purpose::2]
 
 
-def _gather(position: Position, status: Any, states: list[State]) -> State:
+def _gather(position: Position, status: Any, states: list[State], invalid_at: PyTree) -> State:
     for state in states:
         status = either(status, state.status)
-    return State(position, status, inner=tuple(states))
+    return State(position, status, inner=tuple(states), invalid_at=invalid_at)
+
+
+def _joined(infos: list[Info]) -> Info:
+    """The `Info` of a sweep, from those of its blocks."""
+    rates, capped, divergent, _, proposals, invalid = (
+        jnp.stack([x.sum(dtype=x.dtype) for x in field])
+        for field in zip(*(x[:-1] for x in infos), strict=True)
+    )
+    capped, divergent = (x.sum(dtype=x.dtype) for x in (capped, divergent))
+    stats = {"diverging": divergent > 0} if any("diverging" in x.stats for x in infos) else {}
+    return Info(rates.mean(), capped, divergent, rates, proposals, invalid, stats)
 
 
 def _names(block: Block) -> tuple[str, ...]:

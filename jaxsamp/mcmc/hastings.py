@@ -28,7 +28,7 @@ from jaxsamp.mcmc.kernel import Info, Kernel, State, info, is_broken, log_densit
 def metropolis_hastings(
     log_density: LogDensity, proposal: Callable[[PyTree], PyTree], *, constraints: PyTree = None
 ) -> Kernel:
-    """A kernel that draws from `proposal(position)`, and corrects for its asymmetry.
+    """Hastings (1970): a kernel that draws from `proposal(position)`, and corrects for asymmetry.
 
     Args:
         log_density: a function of one position, which may be discrete.
@@ -83,13 +83,13 @@ class Hastings(Kernel):
 
         flat = any(map(is_float, jax.tree.leaves(position))) & is_level_at(-1) & is_level_at(1)
         status = first_failure({Status.BAD_START: is_invalid(position)})
-        return State(
-            position, first_failure({Status.IMPROPER_DENSITY: flat}, standing(value, status)), value
-        )
+        status = first_failure({Status.IMPROPER_DENSITY: flat}, standing(value, status))
+        return State(position, status, value, invalid_at=position)
 
     def refresh(self, state: State, position: PyTree, key: Key) -> State:
         value = self.target(position)
-        return State(position, standing(value, state.status), value)
+        status = standing(value, state.status)
+        return state._replace(position=position, status=status, log_density=value)
 
     def sweep_length(self, state: State) -> int:
         return 10
@@ -103,17 +103,14 @@ class Hastings(Kernel):
         draw = tree.from_noise(self.distribution(state.position), noise[0])
         position = cast_like(draw, state.position)
         value = self.target(position)
-        causes = {
-            Status.INVALID_DRAW: is_invalid(position),
-            Status.INVALID_DENSITY: is_broken(value),
-        }
-        return State(position, first_failure(causes, state.status), value)
+        status = first_failure({Status.INVALID_DRAW: is_invalid(position)}, state.status)
+        return state._replace(position=position, status=status, log_density=value)
 
     def log_ratio(self, state: State, proposed: State) -> jax.Array:
-        """The log of the Hastings ratio."""
+        """The log of the Hastings ratio, which is -inf where the target is NaN or +inf."""
         forth = tree.log_prob(self.distribution(state.position), proposed.position)
         # Outside the support the reverse proposal may be undefined, and is not needed.
-        possible = proposed.log_density > -jnp.inf
+        possible = jnp.isfinite(proposed.log_density)
         origin = select(possible, proposed.position, state.position)
         back = tree.log_prob(self.distribution(origin), state.position)
         return jnp.where(
@@ -123,6 +120,9 @@ class Hastings(Kernel):
     def move(self, noise: Any, state: State) -> tuple[State, Info]:
         proposed = self.propose(noise, state)
         log_ratio = self.log_ratio(state, proposed)
-        status = first_failure({Status.INVALID_DENSITY: jnp.isnan(log_ratio)}, proposed.status)
-        accept = (noise[1] < log_ratio) & (status == 0)
-        return select(accept, proposed, state)._replace(status=status), info(accept)
+        invalid = is_broken(proposed.log_density) | jnp.isnan(log_ratio)
+        accept = (noise[1] < log_ratio) & (proposed.status == 0)
+        state = select(accept, proposed, state)._replace(
+            status=proposed.status, invalid_at=select(invalid, proposed.position, state.invalid_at)
+        )
+        return state, info(accept, num_invalid=invalid, lp=state.log_density)

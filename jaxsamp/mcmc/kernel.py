@@ -37,8 +37,10 @@ class State(Struct):
     """Whatever else the kernel keeps."""
     log_prior: Any = None
     """The part of `log_density` that is exact, where the rest is an estimate."""
-    leap: Any = None
-    """A random walk's latest move in warm-up if that may have overshot, and otherwise zeros."""
+    search: Any = None
+    """What one chain keeps in warm-up."""
+    invalid_at: PyTree = None
+    """The latest proposal whose density was NaN or +inf, if there has been one."""
 
 
 class Info(NamedTuple):
@@ -47,14 +49,35 @@ class Info(NamedTuple):
     acceptance_rate: jax.Array
     num_capped: jax.Array
     """How many loops ended at their limit, which leaves the step valid."""
+    num_divergent: jax.Array
     block_rates: jax.Array
     """The acceptance rate of each block of a sweep."""
+    num_proposals: jax.Array
+    """For each block, at how many points it asked for the density."""
+    num_invalid: jax.Array
+    """For each block, how many of those it rejected for a density of NaN or +inf."""
+    stats: dict[str, jax.Array]
+    """Numbers to keep with each draw, under ArviZ's names."""
 
 
-def info(accepted: Any, num_capped: Any = 0) -> Info:
+def info(
+    accepted: Any,
+    num_capped: Any = 0,
+    *,
+    num_divergent: Any = 0,
+    num_proposals: Any = 1,
+    num_invalid: Any = 0,
+    **stats: jax.Array,
+) -> Info:
     """The `Info` of a kernel that has one block."""
     rate = jnp.asarray(accepted, jnp.float32)
-    return Info(rate, jnp.asarray(num_capped, jnp.int32), rate[..., None])
+    capped, divergent, proposals, invalid = (
+        jnp.full(rate.shape, count, jnp.int32)
+        for count in (num_capped, num_divergent, num_proposals, num_invalid)
+    )
+    return Info(
+        rate, capped, divergent, rate[..., None], proposals[..., None], invalid[..., None], stats
+    )
 
 
 class Steps(NamedTuple):
@@ -107,6 +130,10 @@ class Kernel(Struct):
     def num_blocks(self) -> int:
         """The length of `Info.block_rates`."""
         return 1
+
+    def continuous_part(self, state: State) -> PyTree:
+        """The floats that have to move if the chain is sound, under the names of the position."""
+        return None
 
     def sweep_length(self, state: State) -> int:
         """Roughly how many steps renew the whole position."""

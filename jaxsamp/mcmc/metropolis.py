@@ -1,35 +1,40 @@
 """Random-walk Metropolis."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp._jax.random import Key, clone_keys, derive, normal, split_key
+from jaxsamp._jax.random import Key, derive, integers, normal
 from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_lengths
 from jaxsamp.core.constraints import FreeSpace
-from jaxsamp.core.matrices import apply
-from jaxsamp.core.status import Status, either, first_failure
 from jaxsamp.core.trees import LogDensity, PyTree, select
-from jaxsamp.mcmc import adaptation, recovery
-from jaxsamp.mcmc.adaptation import Walk
-from jaxsamp.mcmc.continuous import Continuous, too_far
+from jaxsamp.mcmc.adaptation import Lesson, column, combine
+from jaxsamp.mcmc.batch import CHAINS
+from jaxsamp.mcmc.continuous import Continuous
 from jaxsamp.mcmc.kernel import Info, Kernel, State, info
+
+_MAX_MOVES = 64
+# The best steps are this many sds, over the root of the number of variables that move.
+_STEP = 2.38
+# Along one line, steps of exactly that length are accepted about this often.
+_LINE_RATE = 0.25
 
 
 def metropolis(
     log_density: LogDensity, *, step_size: PyTree = None, constraints: PyTree = None
 ) -> Kernel:
-    """A kernel that proposes normal steps.
+    """Random-walk Metropolis (Metropolis and others, 1953): a kernel that proposes normal steps.
 
     Args:
         log_density: a function of one position. It need not be normalised.
         step_size: the steps' sd on the unconstrained scale, as a number or a pytree prefix. By
             default, warm-up learns their scale and covariance from all the chains. A warm-up step
-            is then up to 64 moves, when there are many variables and few chains.
-        constraints: a pytree prefix of `positive`, `interval(low, high)` and `fixed`.
+            is then up to 64 moves.
+        constraints: a pytree prefix of constraints, such as `positive` and `fixed`.
     """
     return Metropolis(
         as_function(log_density, "log_density"), constraints, as_lengths(step_size, "step_size")
@@ -47,16 +52,10 @@ class Metropolis(Continuous):
 
     step_size: PyTree
 
-    def first_tuning(self, space: FreeSpace) -> Walk | None:
-        return (
-            adaptation.first_walk(space.unconstrain(space.position))
-            if self.step_size is None
-            else None
-        )
-
-    def start(self, position: PyTree, key: Key) -> State:
-        state = super().start(position, key)
-        return state if state.tuning is None else state._replace(leap=jnp.zeros_like(state.inner))
+    def first_lengths(self, space: FreeSpace) -> jax.Array | None:
+        if self.step_size is not None:
+            return None
+        return space.per_coordinate(_STEP / math.sqrt(space.size))
 
     def sweep_length(self, state: State) -> int:
         return min(3 * len(state.inner), 100)
@@ -64,12 +63,9 @@ class Metropolis(Continuous):
     def noise(self, key: Key, state: State) -> _Noise:
         noise = self._white_noise(key, state)
         if self.step_size is not None:
-            sizes = FreeSpace(self.constraints, state.position).ravel(self.step_size)
+            sizes = FreeSpace(self.constraints, state.position).per_coordinate(self.step_size)
             return noise._replace(jump=sizes * noise.jump)
-        factor = state.tuning.factor
-        return noise._replace(
-            jump=factor * noise.jump if factor.ndim == 1 else apply(factor, noise.jump)
-        )
+        return noise._replace(jump=combine(state.tuning.factor, noise.jump))
 
     def _white_noise(self, key: Key, state: State) -> _Noise:
         # Half the sum of two squared normals is exponential, which saves deriving a second key.
@@ -86,29 +82,42 @@ class Metropolis(Continuous):
         log_ratio = point.log_density - state.log_density
         accept = noise.log_uniform < log_ratio
         new = state._replace(position=point.position, log_density=point.log_density, inner=free)
-        status = either(state.status, point.status)
+        invalid = point.status != 0
+        state = select(accept, new, state)._replace(
+            invalid_at=select(invalid, point.position, state.invalid_at)
+        )
         chance = jnp.exp(jnp.minimum(log_ratio, 0)).astype(free.dtype)
-        return select(accept, new, state)._replace(status=status), info(accept), chance
+        return state, info(accept, num_invalid=invalid, lp=state.log_density), chance
 
-    def warm_up(self, key: Key, state: State, step: jax.Array, num_warmup: int) -> State:
-        if self.step_size is not None:
-            return super().warm_up(key, state, step, num_warmup)
-        num_moves = adaptation.num_moves(len(state.inner))
-        leader = recovery.find_leader(state)
+    def pace(self, size: int) -> float:
+        return min(0.3 * _moves_together(size) / size, 1)
 
-        def move(state: State, given: tuple[jax.Array, _Noise]) -> tuple[State, None]:
-            number, noise = clone_keys(given)
-            plan = adaptation.Plan(state.tuning, step, num_warmup, number)
-            is_detour, detour = recovery.detour(state, leader, plan)
-            jump = jnp.where(is_detour, detour, plan.jump(noise.jump))
-            new, _, chance = self.attempt(noise._replace(jump=jump), state)
-            walk = plan.rescaled(chance, (new.status == 0) & ~is_detour)
-            return new._replace(tuning=walk, leap=recovery.leap_after(state, new, plan)), None
+    def reach(self, size: int) -> float:
+        return math.sqrt(size)
 
-        noise = jax.vmap(self._white_noise, (0, None))(split_key(key, num_moves), state)
-        state = lax.scan(move, state, (jnp.arange(num_moves), noise))[0]
-        plan = adaptation.Plan(state.tuning, step, num_warmup, 0)
-        walk = plan.reshaped(state.inner, state.status == 0)
-        improper = ~(jnp.abs(walk.factor) < too_far(walk.factor.dtype)).all()
-        status = first_failure({Status.IMPROPER_DENSITY: improper}, state.status)
-        return state._replace(tuning=walk, status=status)
+    def explore(self, key: Key, state: State, alone: jax.Array) -> tuple[State, Lesson]:
+        """Alone, a chain moves along one column at a time, which finds lengths of any ratio."""
+        size, own, shared = len(state.inner), state.search.factor, state.tuning.factor
+        moves = jnp.where(alone, min(2 * size, _MAX_MOVES), _moves_together(size))
+        first = integers(key, (), size)
+
+        def move(number: jax.Array, carry: tuple[State, Lesson]) -> tuple[State, Lesson]:
+            state, (moved, growth) = carry
+            noise = self._white_noise(derive(key, number), state)
+            index = (first + number) % size
+            chosen = jnp.arange(size) == index
+            along = chosen * jnp.sign(noise.jump) * self.reach(size) * jnp.exp(growth)
+            jump = jnp.where(alone, along.sum() * column(own, index), combine(shared, noise.jump))
+            state, happened, chance = self.attempt(noise._replace(jump=jump), state)
+            moved += happened.acceptance_rate * jnp.where(alone, along, noise.jump)
+            error = (chance - 0.234 - 0.2 / size) / (3 * _moves_together(size))
+            growth += jnp.where(alone, chosen * (chance - _LINE_RATE), error)
+            return state, Lesson(moved, growth)
+
+        zeros = jnp.zeros_like(state.inner)
+        return lax.fori_loop(0, moves, move, (state, Lesson(zeros, zeros)))
+
+
+def _moves_together(size: int) -> int:
+    """The moves in a warm-up step. The moves that a covariance needs grow as `size` squared."""
+    return min(max(size**2 // (2 * lax.axis_size(CHAINS)), 1), _MAX_MOVES)

@@ -1,4 +1,4 @@
-"""Slice sampling with stepping out and shrinkage (Neal, 2003), one coordinate after another.
+"""Slice sampling with stepping out and shrinkage (Neal, 2003), one direction after another.
 
 Nested loops under `vmap` would make every chain wait for the slowest at each stage. Here a chain is
 a state machine that evaluates the density once a turn, whatever stage it has reached.
@@ -10,22 +10,25 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._device.fusion import materialize
 from jaxsamp._jax.indexing import put, take
 from jaxsamp._jax.loops import any_in_batch
 from jaxsamp._jax.random import Key, uniform, uniform_at
 from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_count, as_lengths
 from jaxsamp.core.constraints import FreeSpace
-from jaxsamp.core.status import Status, either, first_failure
+from jaxsamp.core.status import Status
 from jaxsamp.core.struct import static
-from jaxsamp.core.trees import LogDensity, PyTree, first_row, strongly_typed
-from jaxsamp.mcmc.batch import pool
-from jaxsamp.mcmc.continuous import Continuous, too_far
-from jaxsamp.mcmc.kernel import Info, Kernel, Shared, State, Steps, info
+from jaxsamp.core.trees import LogDensity, PyTree, first_row, select, strongly_typed
+from jaxsamp.mcmc.adaptation import Lesson, Tuning, column
+from jaxsamp.mcmc.continuous import Continuous
+from jaxsamp.mcmc.kernel import Info, Kernel, State, Steps, info
 
 # The stage counts a chain's turns of shrinkage, from zero; these come before.
 _FRESH, _LEFT, _RIGHT = -3, -2, -1
-_MAX_SHRINKS = 100
+_MAX_SHRINKS, _MAX_STEPS_IN_WARM_UP = 100, 8
+# On a normal target, a bracket of this many typical jumps takes the fewest evaluations.
+_JUMPS = 5.5
 
 
 def slice_sampler(
@@ -35,15 +38,19 @@ def slice_sampler(
     max_steps: int = 100,
     constraints: PyTree = None,
 ) -> Kernel:
-    """A kernel that needs no tuning and no gradient. A step updates each coordinate in turn.
+    """Slice sampling (Neal, 2003): a kernel that needs no gradient and no setting.
+
+    A step moves along each of as many directions as there are variables. They begin as the axes.
+    Warm-up learns directions in which the target is uncorrelated, and a width for each; above 100
+    variables, only the widths.
 
     Args:
         log_density: a function of one position. It need not be normalised.
         width: the first bracket's, on the unconstrained scale, as a number or a pytree prefix.
-            Warm-up replaces it with one that it learns for each coordinate.
+            Warm-up replaces it.
         max_steps: the most steps out, on both sides together. Reaching it leaves the step valid,
             and is counted in `num_capped`.
-        constraints: a pytree prefix of `positive`, `interval(low, high)` and `fixed`.
+        constraints: a pytree prefix of constraints, such as `positive` and `fixed`.
     """
     log_density, max_steps = (
         as_function(log_density, "log_density"),
@@ -52,28 +59,37 @@ def slice_sampler(
     return _Slice(log_density, constraints, as_lengths(width, "width"), max_steps)
 
 
-class _Widths(Shared):
-    """The first bracket's width for each coordinate."""
+class _Directions(Tuning):
+    """An axis sometimes stands in for a column of `factor`, the more often the better it serves.
+
+    Along the tail of one heavy-tailed variable, a direction that is slightly off gets nowhere.
+    """
 
     widths: jax.Array
+    """The first bracket's along each axis."""
+    chances: jax.Array
 
 
 class _Machine(NamedTuple):
+    """Places along a line are measured from `free`, in widths."""
+
     free: jax.Array
-    """The vector, with the last value tried in the coordinate that is being updated."""
-    log: jax.Array
-    """The value that each update ended with."""
-    current: jax.Array
     log_density: jax.Array
+    log: jax.Array
+    """The vector that each step ended with, and then its log density."""
+    moved: jax.Array
+    """How far the latest update in each direction went."""
     low: jax.Array
     high: jax.Array
     spare: jax.Array
     """The steps out that are left on this side."""
     update: jax.Array
-    """How many coordinates have been updated, over all the steps."""
+    """How many directions have been updated, over all the steps."""
     stage: jax.Array
-    capped: jax.Array
-    status: jax.Array
+    num_capped: jax.Array
+    num_proposals: jax.Array
+    num_invalid: jax.Array
+    invalid_at: jax.Array
 
 
 class _Slice(Continuous):
@@ -82,113 +98,143 @@ class _Slice(Continuous):
     width: PyTree
     max_steps: int = static()
 
-    def first_tuning(self, space: FreeSpace) -> _Widths:
-        return _Widths(space.ravel(self.width))
+    def first_lengths(self, space: FreeSpace) -> jax.Array:
+        return space.per_coordinate(self.width)
+
+    def tuning(self, factor: jax.Array) -> Tuning:
+        if factor.ndim == 1:
+            return Tuning(factor)
+        sds = jnp.linalg.norm(factor, axis=1)
+        # Each variable's sd given the others, as a share of its whole sd.
+        shares = jnp.nan_to_num(1 / jnp.linalg.norm(jnp.linalg.inv(factor / sds[:, None]), axis=0))
+        return _Directions(factor, shares * sds, shares**2 / 2)
 
     def noise(self, key: Key, state: State) -> jax.Array:
-        # For each coordinate: the slice's depth, the bracket's place, and the split of the steps.
-        return uniform(key, (3, len(state.inner)), state.inner.dtype)
+        # For each direction: the slice's depth, the bracket's place, the split of the steps out,
+        # and whether to take the axis.
+        return uniform(key, (4, len(state.inner)), state.inner.dtype)
 
     def move(self, noise: jax.Array, state: State) -> tuple[State, Info]:
-        state, steps = self._run(noise[None], 1, state)
+        state, steps, _ = self._run(noise[None], 1, state, state.tuning)
         return state, first_row(steps.infos)
 
     def steps(self, keys: Key, count: Any, state: State) -> tuple[State, Steps]:
         noise = jax.vmap(self.noise, (0, None))(keys, state)
-        return self._run(noise, len(keys) if count is None else count, state)
+        return self._run(noise, len(keys) if count is None else count, state, state.tuning)[:2]
 
-    def warm_up(self, key: Key, state: State, step: jax.Array, num_warmup: int) -> State:
-        new = super().warm_up(key, state, step, num_warmup)
-        widths = state.tuning.widths
-        # Three times the mean jump is about the width of a slice.
-        seen = pool(3 * jnp.abs(new.inner - state.inner), new.status == 0, widths)
-        weight = 1 / (4 + jnp.maximum(step - num_warmup // 2, 0).astype(widths.dtype))
-        widths = jnp.where(seen > 0, widths + weight * (seen - widths), widths)
-        improper = (widths > too_far(widths.dtype)).any()
-        status = first_failure({Status.IMPROPER_DENSITY: improper}, new.status)
-        return new._replace(tuning=_Widths(widths), status=status)
+    def explore(self, key: Key, state: State, alone: jax.Array) -> tuple[State, Lesson]:
+        # The batch waits for its slowest chain, and a bracket that is too short soon grows.
+        kernel = self._replace(max_steps=min(self.max_steps, _MAX_STEPS_IN_WARM_UP))
+        noise = self.noise(key, state)[None]
+        state, _, moved = kernel._run(noise, 1, state, Tuning(state.search.factor))
+        return state, Lesson(moved, 0.3 * jnp.log(_JUMPS * jnp.maximum(jnp.abs(moved), 1e-4)))
 
-    def _run(self, noise: jax.Array, count: Any, state: State) -> tuple[State, Steps]:
+    def _run(
+        self, noise: jax.Array, count: Any, state: State, tuning: Tuning
+    ) -> tuple[State, Steps, jax.Array]:
+        """`count` steps, and how far the last one went in each direction."""
         num_steps, size = len(noise), len(state.inner)
-        depth, place, split = jnp.moveaxis(noise, 1, 0).reshape(3, -1)
-        plans = jnp.log(depth), place, split
-
-        def going(machine: _Machine) -> jax.Array:
-            return (machine.update < count * size) & (machine.status == 0)
+        depth, place, split, choice = jnp.moveaxis(noise, 1, 0)
+        factor, lines = tuning.factor, jnp.broadcast_to(jnp.arange(size), depth.shape)
+        if isinstance(tuning, _Directions):
+            factor = jnp.hstack([factor, jnp.diag(tuning.widths)])
+            lines += size * (choice < tuning.chances)
+        plans = jax.tree.map(jnp.ravel, (lines, jnp.log(depth), place, split))
+        # A constant density is still sampled, so that its caps can be seen.
+        is_live = (state.status == 0) | (state.status == Status.IMPROPER_DENSITY.value)
+        num_updates = jnp.where(is_live, count * size, 0)
 
         def turn(machine: _Machine) -> _Machine:
             plan = take(plans, jnp.minimum(machine.update, num_steps * size - 1))
-            return self._turn(state, machine, going(machine), *plan)
+            return self._turn(state.position, factor, machine, machine.update < num_updates, *plan)
 
         zero, none = jnp.zeros((), depth.dtype), jnp.int32(0)
-        # A constant density is still sampled, so that its caps can be seen.
-        status = jnp.where(state.status == Status.IMPROPER_DENSITY.value, 0, state.status)
         machine = _Machine(
             free=state.inner,
-            log=jnp.zeros_like(depth),
-            current=zero,
             log_density=state.log_density,
+            log=jnp.tile(jnp.append(state.inner, state.log_density), (num_steps, 1)),
+            moved=jnp.zeros_like(state.inner),
             low=zero,
             high=zero,
             spare=zero,
             update=none,
             stage=none + _FRESH,
-            capped=none,
-            status=status,
+            num_capped=none,
+            num_proposals=none,
+            num_invalid=none,
+            invalid_at=state.inner,
         )
-        machine = lax.while_loop(lambda m: any_in_batch(going(m)), turn, strongly_typed(machine))
+        machine = lax.while_loop(
+            lambda m: any_in_batch(m.update < num_updates), turn, strongly_typed(machine)
+        )
 
-        vectors = jnp.concatenate([state.inner[None], machine.log.reshape(num_steps, size)])
-        finished, numbers = machine.update // size, jnp.arange(num_steps)
-        status = either(state.status, machine.status)
+        vectors = machine.log[:, :-1].astype(state.inner.dtype)
         constrain = FreeSpace(self.constraints, state.position).constrain
-        free = vectors[finished]
-        # The caps of a whole block are put down to its first step.
-        infos = info((vectors[1:] != vectors[:-1]).mean(1), machine.capped * (numbers == 0))
-        statuses = jnp.where(numbers < finished, state.status, status)
-        new = State(constrain(free), status, machine.log_density, state.tuning, free)
-        return new, Steps(jax.vmap(constrain)(vectors[1:]), statuses, infos)
+        # The counts of a whole block are put down to its first step.
+        is_first = jnp.arange(num_steps) == 0
+        infos = info(
+            (vectors != jnp.concatenate([state.inner[None], vectors[:-1]])).mean(1),
+            is_first * machine.num_capped,
+            num_proposals=is_first * machine.num_proposals,
+            num_invalid=is_first * machine.num_invalid,
+            lp=machine.log[:, -1],
+        )
+        invalid_at = constrain(machine.invalid_at)
+        new = state._replace(
+            position=constrain(machine.free),
+            log_density=machine.log_density,
+            inner=machine.free,
+            invalid_at=select(machine.num_invalid > 0, invalid_at, state.invalid_at),
+        )
+        steps = Steps(jax.vmap(constrain)(vectors), jnp.full(num_steps, state.status), infos)
+        return new, steps, machine.moved
 
     def _turn(
         self,
-        state: State,
+        like: PyTree,
+        factor: jax.Array,
         machine: _Machine,
         going: jax.Array,
+        line: jax.Array,
         log_depth: jax.Array,
         place: jax.Array,
         split: jax.Array,
     ) -> _Machine:
         """One evaluation. A chain that is not `going` changes nothing that is read again."""
-        coordinate = lax.rem(machine.update, jnp.int32(len(machine.free)))
-        width = take(state.tuning.widths, coordinate)
+        size = len(machine.free)
+        step, direction = (f(machine.update, jnp.int32(size)) for f in (lax.div, lax.rem))
         leftward = jnp.minimum(jnp.floor(split * (self.max_steps + 1)), self.max_steps)
         fresh = machine.stage == _FRESH
-        current = jnp.where(fresh, take(machine.free, coordinate), machine.current)
         stage = jnp.where(fresh, _LEFT, machine.stage)
-        low = jnp.where(fresh, current - width * place, machine.low)
-        high = jnp.where(fresh, current + width * (1 - place), machine.high)
+        low = jnp.where(fresh, -place, machine.low)
+        high = jnp.where(fresh, 1 - place, machine.high)
         spare = jnp.where(fresh, leftward, machine.spare)
 
         left, right, shrinking = stage == _LEFT, stage == _RIGHT, stage >= 0
         give_up = stage >= _MAX_SHRINKS
-        within = jnp.where(give_up, current, low + (high - low) * uniform_at(split, place, stage))
+        within = jnp.where(give_up, 0, low + (high - low) * uniform_at(split, place, stage))
         trial = jnp.where(left, low, jnp.where(right, high, within))
-        free = put(machine.free, coordinate, trial)
-        point = self.evaluate(state.position, free)
+        trial = materialize(trial, low)[0]  # or each of its many readers would hash again
+        tried = machine.free + trial * column(factor, line)
+        point = self.evaluate(like, tried)
         inside = point.log_density - machine.log_density > log_depth
 
         widen = ~shrinking & inside & (spare > 0)
-        done = going & ((shrinking & inside) | give_up) & (point.status == 0)
+        done, invalid = going & ((shrinking & inside) | give_up), going & (point.status != 0)
+        free = jnp.where(done, tried, machine.free)
+        log_density = jnp.where(done, point.log_density, machine.log_density)
         return _Machine(
             free=free,
-            log=put(machine.log, machine.update, trial),
-            current=current,
-            log_density=jnp.where(done, point.log_density, machine.log_density),
-            low=jnp.where(shrinking & (trial < current), trial, low - width * (widen & left)),
-            high=jnp.where(shrinking & (trial >= current), trial, high + width * (widen & right)),
+            log_density=log_density,
+            log=put(machine.log, step, jnp.append(free, log_density)),
+            moved=jnp.where(done & (jnp.arange(size) == direction), trial, machine.moved),
+            low=jnp.where(shrinking & (trial < 0), trial, low - (widen & left)),
+            high=jnp.where(shrinking & (trial >= 0), trial, high + (widen & right)),
             spare=jnp.where(widen, spare - 1, self.max_steps - leftward),
             update=machine.update + done,
             stage=jnp.where(done | ~going, _FRESH, stage + ~widen),
-            capped=machine.capped + (going & (give_up | (~shrinking & inside & ~widen))),
-            status=jnp.where(going, point.status, machine.status),
+            num_capped=machine.num_capped + (going & (give_up | (~shrinking & inside & ~widen))),
+            num_proposals=machine.num_proposals + going,
+            num_invalid=machine.num_invalid + invalid,
+            invalid_at=jnp.where(invalid, tried, machine.invalid_at),
         )

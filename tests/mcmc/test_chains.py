@@ -293,10 +293,10 @@ def test_one_failed_chain_leaves_the_rest(make, key):
 
 
 def test_a_chain_keeps_what_came_before_its_failure(key):
-    kernel = js.metropolis(lambda x: jnp.where(x < 5, standard(x), jnp.nan), step_size=2)
-    run = js.run_chains(key, kernel, 0.0, num_samples=2000, num_warmup=0)
+    kernel = js.gibbs({"x": lambda p: Normal(0, jnp.where(p["x"] < 2.5, 1.0, -1.0))})
+    run = js.run_chains(key, kernel, {"x": 0.0}, num_samples=2000, num_warmup=0)
     np.testing.assert_array_equal(
-        np.isnan(run.samples), np.arange(2000) >= run.failed_step[:, None]
+        np.isnan(run.samples["x"]), np.arange(2000) >= run.failed_step[:, None]
     )
     assert run.failed_step.max() > 0
 
