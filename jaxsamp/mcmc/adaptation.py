@@ -49,6 +49,23 @@ class Search(NamedTuple):
     """Its recent displacement, as a multiple of each column."""
 
 
+class Stage(NamedTuple):
+    """How far warm-up has come."""
+
+    step: jax.Array
+    num_warmup: Any
+
+    @property
+    def steps_together(self) -> jax.Array:
+        """For how many steps the chains have learnt together."""
+        return jnp.asarray(self.step - _ALONE * self.num_warmup)
+
+    @property
+    def is_alone(self) -> jax.Array:
+        """Whether each chain still searches alone."""
+        return self.steps_together < 0
+
+
 class Lesson(NamedTuple):
     """What a step of warm-up found, with an entry for each column."""
 
@@ -74,11 +91,6 @@ def column(factor: jax.Array, index: jax.Array) -> jax.Array:
     if factor.ndim == 2:
         return take(factor.T, index)
     return jnp.where(jnp.arange(len(factor)) == index, factor, 0)
-
-
-def steps_together(step: jax.Array, num_warmup: Any) -> jax.Array:
-    """For how many steps the chains have learnt together, which is negative until they do."""
-    return jnp.asarray(step - _ALONE * num_warmup)
 
 
 def learn_alone(

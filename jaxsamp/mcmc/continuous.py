@@ -12,7 +12,7 @@ from jaxsamp.core.constraints import FreeSpace
 from jaxsamp.core.status import Status, either, first_failure
 from jaxsamp.core.trees import LogDensity, PyTree, has_moved, is_finite
 from jaxsamp.mcmc import adaptation
-from jaxsamp.mcmc.adaptation import Lesson, Tuning
+from jaxsamp.mcmc.adaptation import Lesson, Stage, Tuning
 from jaxsamp.mcmc.kernel import Kernel, State, is_broken, log_density_at, standing
 
 
@@ -35,8 +35,8 @@ class Continuous(Kernel):
         """The length of a step along each axis before warm-up, or None if nothing is tuned."""
         raise NotImplementedError
 
-    def explore(self, key: Key, state: State, alone: jax.Array) -> tuple[State, Lesson]:
-        """A step of warm-up, with the chain's own factor if it is still `alone`."""
+    def explore(self, key: Key, state: State, stage: Stage) -> tuple[State, Lesson]:
+        """A step of warm-up, with the chain's own factor while it searches alone."""
         raise NotImplementedError
 
     def tuning(self, factor: jax.Array) -> Tuning:
@@ -96,8 +96,8 @@ class Continuous(Kernel):
     def warm_up(self, key: Key, state: State, step: jax.Array, num_warmup: Any) -> State:
         if state.tuning is None:
             return super().warm_up(key, state, step, num_warmup)
-        elapsed, size = adaptation.steps_together(step, num_warmup), len(state.inner)
-        state, lesson = self.explore(key, state, elapsed < 0)
+        stage, size = Stage(step, num_warmup), len(state.inner)
+        state, lesson = self.explore(key, state, stage)
         given = state.search, lesson, state.status == 0
 
         def height(offset: jax.Array) -> jax.Array:
@@ -107,10 +107,10 @@ class Continuous(Kernel):
             ).log_density
 
         factor, search = lax.cond(
-            elapsed < 0,
+            stage.is_alone,
             lambda: adaptation.learn_alone(*given, step, height, self.reach(size)),
             lambda: adaptation.learn_together(
-                state.tuning.factor, *given, elapsed, self.pace(size)
+                state.tuning.factor, *given, stage.steps_together, self.pace(size)
             ),
         )
         improper = ~(jnp.abs(search.factor) < too_far(search.factor.dtype)).all()

@@ -12,7 +12,7 @@ from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_lengths
 from jaxsamp.core.constraints import FreeSpace
 from jaxsamp.core.trees import LogDensity, PyTree, select
-from jaxsamp.mcmc.adaptation import Lesson, column, combine
+from jaxsamp.mcmc.adaptation import Lesson, Stage, column, combine
 from jaxsamp.mcmc.batch import CHAINS
 from jaxsamp.mcmc.continuous import Continuous
 from jaxsamp.mcmc.kernel import Info, Kernel, State, info
@@ -95,9 +95,10 @@ class Metropolis(Continuous):
     def reach(self, size: int) -> float:
         return math.sqrt(size)
 
-    def explore(self, key: Key, state: State, alone: jax.Array) -> tuple[State, Lesson]:
+    def explore(self, key: Key, state: State, stage: Stage) -> tuple[State, Lesson]:
         """Alone, a chain moves along one column at a time, which finds lengths of any ratio."""
         size, own, shared = len(state.inner), state.search.factor, state.tuning.factor
+        alone = stage.is_alone
         moves = jnp.where(alone, min(2 * size, _MAX_MOVES), _moves_together(size))
         first = integers(key, (), size)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxsamp._jax.gradients import without_gradient
 from jaxsamp._jax.random import Key
@@ -13,10 +14,14 @@ from jaxsamp.core.constraints import FreeSpace
 from jaxsamp.core.extras import require
 from jaxsamp.core.struct import static
 from jaxsamp.core.trees import LogDensity, PyTree
-from jaxsamp.mcmc.adaptation import Lesson, combine
+from jaxsamp.mcmc.adaptation import Lesson, Stage, combine
 from jaxsamp.mcmc.continuous import Continuous
 from jaxsamp.mcmc.foreign import as_info
 from jaxsamp.mcmc.kernel import NO_GRADIENT, Info, Kernel, State
+from jaxsamp.mcmc.slice import Slice
+
+# Warm-up opens with up to this many slice updates, in at most a tenth of its steps.
+_OPENING = 2000
 
 
 def nuts(
@@ -68,12 +73,23 @@ class _Nuts(Continuous):
     def move(self, noise: Key, state: State) -> tuple[State, Info]:
         return self._glide(noise, state, state.tuning.factor)[:2]
 
-    def explore(self, key: Key, state: State, alone: jax.Array) -> tuple[State, Lesson]:
+    def explore(self, key: Key, state: State, stage: Stage) -> tuple[State, Lesson]:
+        # Far from the posterior, rounding alone changes the energy by too much for any path.
+        num_steps = jnp.minimum(_OPENING // len(state.inner), stage.num_warmup // 10)
+        return lax.cond(stage.step < num_steps, self._open, self._tune, key, state, stage)
+
+    def _open(self, key: Key, state: State, stage: Stage) -> tuple[State, Lesson]:
+        search = state.search._replace(factor=self.reach(len(state.inner)) * state.search.factor)
+        kernel = Slice(self.log_density, self.constraints, 1.0, 100)
+        new, lesson = kernel.explore(key, state._replace(search=search), stage)
+        return new._replace(search=state.search), lesson
+
+    def _tune(self, key: Key, state: State, stage: Stage) -> tuple[State, Lesson]:
         state, happened, moved, turned = self._glide(key, state, state.search.factor)
         # The change of slope over a move tells each column's length from the others', at any ratio.
         lengths = jnp.log(jnp.abs(moved / turned)) / 2
         lengths -= jnp.nan_to_num(lengths.mean(where=jnp.isfinite(lengths)))
-        balance = jnp.where(alone, jnp.clip(jnp.nan_to_num(lengths) / 4, -1, 1), 0)
+        balance = jnp.where(stage.is_alone, jnp.clip(jnp.nan_to_num(lengths) / 4, -1, 1), 0)
         error = (happened.acceptance_rate - self.target_acceptance).astype(moved.dtype)
         return state, Lesson(moved, balance + error)
 

@@ -20,7 +20,7 @@ from jaxsamp.core.constraints import FreeSpace
 from jaxsamp.core.status import Status
 from jaxsamp.core.struct import static
 from jaxsamp.core.trees import LogDensity, PyTree, first_row, select, strongly_typed
-from jaxsamp.mcmc.adaptation import Lesson, Tuning, column
+from jaxsamp.mcmc.adaptation import Lesson, Stage, Tuning, column
 from jaxsamp.mcmc.continuous import Continuous
 from jaxsamp.mcmc.kernel import Info, Kernel, State, Steps, info
 
@@ -56,7 +56,7 @@ def slice_sampler(
         as_function(log_density, "log_density"),
         as_count(max_steps, "max_steps", 0),
     )
-    return _Slice(log_density, constraints, as_lengths(width, "width"), max_steps)
+    return Slice(log_density, constraints, as_lengths(width, "width"), max_steps)
 
 
 class _Directions(Tuning):
@@ -92,7 +92,7 @@ class _Machine(NamedTuple):
     invalid_at: jax.Array
 
 
-class _Slice(Continuous):
+class Slice(Continuous):
     """See `slice_sampler`."""
 
     width: PyTree
@@ -122,7 +122,7 @@ class _Slice(Continuous):
         noise = jax.vmap(self.noise, (0, None))(keys, state)
         return self._run(noise, len(keys) if count is None else count, state, state.tuning)[:2]
 
-    def explore(self, key: Key, state: State, alone: jax.Array) -> tuple[State, Lesson]:
+    def explore(self, key: Key, state: State, stage: Stage) -> tuple[State, Lesson]:
         # The batch waits for its slowest chain, and a bracket that is too short soon grows.
         kernel = self._replace(max_steps=min(self.max_steps, _MAX_STEPS_IN_WARM_UP))
         noise = self.noise(key, state)[None]
