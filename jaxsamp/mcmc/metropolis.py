@@ -98,8 +98,10 @@ class Metropolis(Continuous):
     def explore(self, key: Key, state: State, stage: Stage) -> tuple[State, Lesson]:
         """Alone, a chain moves along one column at a time, which finds lengths of any ratio."""
         size, own, shared = len(state.inner), state.search.factor, state.tuning.factor
+        # One lucky estimate of the density would reject many moves, and so shrink their columns.
+        lines = 2 * size if state.log_prior is None else -(-size // 6)
         alone = stage.is_alone
-        moves = jnp.where(alone, min(2 * size, _MAX_MOVES), _moves_together(size))
+        moves = jnp.where(alone, min(lines, _MAX_MOVES), _moves_together(size))
         first = integers(key, (), size)
 
         def move(number: jax.Array, carry: tuple[State, Lesson]) -> tuple[State, Lesson]:
