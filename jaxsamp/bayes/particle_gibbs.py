@@ -70,6 +70,12 @@ class _PathKernel(Kernel):
     names: tuple[str, ...] | None
     """The names of the initial state and of the later ones, if the block holds them apart."""
 
+    def log_density(self, path: PyTree) -> jax.Array:
+        """The log density of the paths that the kernel draws, up to a constant."""
+        update = self.update
+        model = update.settings.model
+        return model.log_joint(self.params, path, update.observations, update.inputs)
+
     def _draw(self, key: Key, reference: Path | None) -> tuple[PyTree, jax.Array]:
         settings, inputs = self.update.settings, self.update.inputs
         forward_key, backward_key = fork(key, 2)

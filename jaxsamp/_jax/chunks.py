@@ -1,0 +1,99 @@
+"""A batch that is worked on again and again, on every core, device and host."""
+
+import math
+import time
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jaxsamp._device import tricks
+from jaxsamp._jax import devices
+from jaxsamp._jax.batching import _cores, _fitting, _in_order
+from jaxsamp._jax.compiled import compiled, stage
+from jaxsamp._jax.programs import Program, is_tracing
+from jaxsamp.core.trees import PyTree
+
+# A chunk is handed out many times, so on a CPU it is larger than one of `map_runs`.
+_CPU_FACTOR = 4
+# Shorter work than this gains nothing from threads.
+_BRIEF_SECONDS = 0.002
+
+
+def chunk_limit(fn: Callable[..., PyTree], *args: PyTree) -> int:
+    """How many rows to take at once, if the work of one is like `fn(*args)`."""
+    on_cpu = tricks.on_cpu()
+    return _fitting.__wrapped__(Program(fn, *args), on_cpu) * (_CPU_FACTOR if on_cpu else 1)
+
+
+def in_chunks(
+    fn: Callable[..., PyTree], given: PyTree, num_rows: int, limit: int
+) -> Callable[[PyTree, PyTree], PyTree]:
+    """`(shared, rows) -> fn(given, shared, rows)`, for an `fn` that treats each row by itself.
+
+    Unlike `map_runs`, it looks at the user's code in `given` only once, however often it is called.
+    """
+    num_devices = 1 if is_tracing() else len(devices.usable())
+    threads = _cores() if num_devices == 1 and tricks.on_cpu() and not is_tracing() else 1
+    workers = threads * num_devices
+    size = math.ceil(num_rows / (workers * math.ceil(num_rows / (limit * workers))))
+    starts = range(0, num_rows, size * num_devices)
+    chunk = stage(_chunk, given, fn=fn, size=size, spread=num_devices > 1)
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    seconds = 0.0
+
+    def work(start: Any, shared: PyTree, rows: PyTree) -> PyTree:
+        with jax.default_device(device):  # as a context, the setting belongs to one thread
+            return chunk(None, start, shared, rows)
+
+    def run(*args: PyTree) -> PyTree:
+        nonlocal seconds
+        if is_tracing():
+            if len(starts) == 1:
+                return work(0, *args)
+            stacked = lax.map(lambda start: work(start, *args), jnp.array(starts))
+            return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:num_rows], stacked)
+        args, began = devices.everywhere(args), time.perf_counter()
+        parts: list[PyTree] = []
+        # Threads join once the work proves long. Only this one has the context in which to trace.
+        while len(parts) < len(starts) and seconds < _BRIEF_SECONDS:
+            parts.append(jax.block_until_ready(work(starts[len(parts)], *args)))
+            seconds = time.perf_counter() - began
+        if rest := starts[len(parts) :]:
+            parts += _in_order(work, rest, args, threads)
+            seconds = time.perf_counter() - began
+        parts = devices.here(parts)
+        return parts[0] if starts.step == num_rows else _join(parts, num_rows=num_rows)
+
+    return run
+
+
+def _chunk(
+    given: PyTree,
+    _: None,
+    start: Any,
+    shared: PyTree,
+    rows: PyTree,
+    *,
+    fn: Any,
+    size: int,
+    spread: Hashable,
+) -> PyTree:
+    def run(given: PyTree) -> PyTree:
+        first = start + size * lax.axis_index(devices.RUNS) if spread else start
+        # Past the end, the last row is repeated and then dropped.
+        indices = first + jnp.arange(size)
+        return fn(given, shared, jax.tree.map(lambda x: x.at[indices].get(mode="clip"), rows))
+
+    if not spread:
+        return run(given)
+    layout: Any = {"in_specs": (), "out_specs": PartitionSpec(devices.RUNS), "check_vma": False}
+    return devices.gather(jax.shard_map(lambda: run(given), mesh=devices.mesh(), **layout)())
+
+
+@compiled
+def _join(parts: list[PyTree], *, num_rows: int) -> PyTree:
+    return jax.tree.map(lambda *xs: jnp.concatenate(xs)[:num_rows], *parts)
