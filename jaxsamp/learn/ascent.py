@@ -1,10 +1,12 @@
 """Fits that follow a noisy gradient with an optax optimiser."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import Partial
 
 from jaxsamp._jax.random import Key
 from jaxsamp._jax.user_code import as_function
@@ -21,9 +23,36 @@ def as_optimizer(optimizer: Any) -> Any:
         raise TypeError(
             f"optimizer must be one of optax's, such as optax.adam(0.05), not {optimizer!r}."
         )
-    return optax.GradientTransformation(
-        as_function(optimizer.init, "init"), as_function(optimizer.update, "update")
-    )
+    methods = (as_function(getattr(optimizer, name), name) for name in ("init", "update"))
+    return optax.GradientTransformation(*(Partial(_explained, method) for method in methods))
+
+
+class _NeedsLineSearch(TypeError):
+    """The optimiser wants to evaluate the objective."""
+
+
+def _explained(method: Callable[..., Any], *args: Any, **extras: Any) -> Any:
+    """Call an optimiser's method, and say in a sentence why it cannot work."""
+    try:
+        return method(*args, **extras)
+    except (TypeError, ValueError, AttributeError, IndexError) as error:
+        advice = "Use one that needs only gradients, such as optax.adam(0.05)."
+        if "value_fn" in str(error) and not extras:
+            raise _NeedsLineSearch(
+                f"This optimizer has a line search, which a noisy objective would mislead. {advice}"
+            ) from None
+        raise TypeError(
+            f"This optimizer cannot step from gradients and parameters alone ({error}). {advice}"
+        ) from error
+
+
+def has_line_search(optimizer: Any, point: jax.Array) -> bool:
+    """Whether an optimiser from `as_optimizer` has to be given the objective."""
+    try:
+        jax.eval_shape(lambda x: optimizer.update(x, optimizer.init(x), x), point)
+    except _NeedsLineSearch:
+        return True
+    return False
 
 
 class Gradient(NamedTuple):

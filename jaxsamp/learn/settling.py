@@ -5,21 +5,44 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsamp.core.matrices import product
 from jaxsamp.core.trees import PyTree, is_float
 
 _FEWEST = 10
 _BATCHES = 5
+# A random walk passes this about one time in a hundred.
+_RETURNS = 20
 # The draws' movement has collapsed if it falls this many times over the second half of the steps.
 _SHRINKAGE = 30
 
 
-def is_drifting(rows: jax.Array) -> Any:
-    """Whether any column has gone further than a random walk with its steps would."""
+def is_drifting(rows: jax.Array, slack: Any = 0.0) -> Any:
+    """Whether any column has gone further than a random walk with its steps would, by `slack`."""
     if len(rows) < _FEWEST:
         return True
     distance = jnp.abs(rows[-1] - rows[0])
     walk = jnp.diff(rows, axis=0).std(0) * len(rows) ** 0.5
-    return (distance > 2.5 * walk + 1e-4 * jnp.abs(rows[-1]) + 1e-7).any()
+    return (distance > 2.5 * walk + slack + _rounding(rows)).any()
+
+
+def _rounding(rows: jax.Array) -> jax.Array:
+    return 8 * jnp.finfo(rows.dtype).eps * jnp.abs(rows).max(0)
+
+
+def is_mixing(rows: jax.Array) -> Any:
+    """Whether the rows return to their mean, along every direction, as no random walk would."""
+    if len(rows) < _FEWEST:
+        return False
+    gaps = rows - rows.mean(0)
+    gaps = jnp.where(gaps.std(0) > _rounding(rows), gaps / gaps.std(0), 0)
+    # These are Dickey and Fuller's statistics: the rows times one less their autocorrelation.
+    if _FEWEST * rows.shape[1] > len(rows):
+        rates = jnp.square(jnp.diff(gaps, axis=0)).sum(0) / 2
+        return ((rates > _RETURNS) | ~gaps.any(0)).all()
+    series, sizes, _ = jnp.linalg.svd(gaps, full_matrices=False)
+    moves = jnp.diff(series, axis=0)
+    spare = jnp.diag(jnp.where(sizes > 1e-3 * sizes[0], 0, 4))
+    return len(rows) * jnp.linalg.eigvalsh(product(moves.T, moves) + spare)[0] / 2 > _RETURNS
 
 
 def error_of_mean(rows: jax.Array) -> jax.Array:

@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import jaxsamp as js
-from jaxsamp.distributions import Beta, Binomial, Categorical, Normal
+from jaxsamp.distributions import Beta, Binomial, Categorical, Normal, Poisson
 from tests.exact import approx, assert_mean, assert_posterior, keys
 from tests.models import level, nile, nile_exact
 
@@ -51,20 +51,103 @@ def test_one_step(options, key):
     assert fit.status == js.Status.NOT_SETTLED
 
 
+def assert_maximum(fit, best, standard_errors, rel=0.05):
+    """The fit is within its own error of `best`, that error is small, and it has the right sds."""
+    found = (js.check(fit).params, fit.monte_carlo_error, fit.standard_errors)
+    params, errors, sds = (np.hstack(jax.tree.leaves(x)) for x in found)
+    assert np.all(np.abs(params - best) < 4.5 * errors), fit
+    assert np.all(errors < 0.15 * np.asarray(standard_errors)), fit
+    assert sds == approx(np.array(standard_errors), rel=rel)
+
+
+def exact_maximum(log_likelihood, start):
+    """The maximum and its standard errors."""
+    options = {"xatol": 1e-7, "fatol": 1e-10, "maxiter": 5000}
+    best = optimize.minimize(
+        lambda x: -log_likelihood(x), start, method="Nelder-Mead", options=options
+    ).x
+    steps = 1e-4 * np.abs(best)
+    signs = [(a, b) for a in (1, -1) for b in (1, -1)]
+    hessian = [
+        [
+            sum(a * b * log_likelihood(best + a * u + b * v) for a, b in signs) / 4
+            for u in np.diag(steps)
+        ]
+        for v in np.diag(steps)
+    ]
+    return best, steps * np.sqrt(np.diag(np.linalg.inv(-np.array(hessian))))
+
+
+def by_quadrature(terms, design):
+    """A random-intercept model's log-likelihood. `design` is (group, observation, regressor)."""
+    grid = np.linspace(-7, 7, 701)[:, None, None]
+    return lambda x: special.logsumexp(
+        terms(design @ x[:-1] + x[-1] * grid).sum(2) - grid[:, 0] ** 2 / 2, 0
+    ).sum()
+
+
 @pytest.mark.parametrize(
     "options",
     [
-        {"e_step": e_step, "m_step": m_step},
+        {"e_step": e_step, "m_step": m_step, "accelerate": False},
         {"e_step": e_step, "optimizer": optax.sgd(0.05)},
+        {"e_step": e_step, "optimizer": optax.lbfgs()},
         {"e_step": js.mcmc_update(js.metropolis), "m_step": m_step},
-        {},
     ],
 )
 @pytest.mark.slow
 def test_the_limit(options, key):
-    fit = js.check(js.monte_carlo_em(key, log_joint, START, FIVE, constraints=POSITIVE, **options))
-    for name, value in {"m": 1.2, "v": 3.56}.items():
-        assert abs(fit.params[name] - value) < 4.5 * fit.monte_carlo_error[name] < 0.05
+    fit = js.monte_carlo_em(key, log_joint, START, FIVE, constraints=POSITIVE, **options)
+    assert_maximum(fit, [1.2, 3.56], [(4.56 / 5) ** 0.5, 4.56 * 0.4**0.5])
+
+
+def test_any_start_and_any_units_with_nearly_all_information_missing(key):
+    scores = stats.zscore(np.random.default_rng(0).normal(size=200))
+
+    @jax.jit
+    def fit(start, unit, variance):
+        log_joint, e_step = normal_means(5 + jnp.sqrt(1 + variance) * scores)
+
+        def scaled(p):
+            return {"m": p["m"] / unit, "v": p["v"] / unit**2}
+
+        return js.monte_carlo_em(
+            key,
+            lambda p, z: log_joint(scaled(p), z),
+            start,
+            0 * scores,
+            e_step=lambda p: e_step(scaled(p)),
+            constraints=POSITIVE,
+        )
+
+    for m, v, unit in (30.0, 0.01, 1.0), (5.0, 1e-10, 1.0), (0.0, 1.0, 1e4), (0.0, 1.0, 1e-4):
+        units = np.array([unit, unit**2])
+        found = fit({"m": m, "v": v}, unit, 0.1)
+        assert_maximum(found, [5, 0.1] * units, [(1.1 / 200) ** 0.5, 0.11] * units)
+    # Where the best variance is zero, the fit stops just above it.
+    found = js.check(fit({"m": 0.0, "v": 1.0}, 1.0, -0.3))
+    assert found.params["v"] < 2 * found.monte_carlo_error["v"] < 0.002
+    assert found.standard_errors["m"] == approx(200**-0.5, rel=0.02)
+
+
+@pytest.mark.slow
+def test_counts_with_raw_regressors_and_a_random_intercept(key):
+    rng = np.random.default_rng(1)
+    size, year = rng.normal(6, 1, (12, 1)) + rng.normal(0, 0.2, (12, 8)), np.arange(2001, 2009)
+    design = np.stack(np.broadcast_arrays(1, size, year), -1)
+    ys = rng.poisson(np.exp(design @ [-102, 0.8, 0.05] + rng.normal(0, 0.5, (12, 1))))
+
+    def log_joint(p, b):
+        rates = jnp.exp(design @ p["beta"] + b[:, None])
+        return Normal(0, p["sd"]).log_prob(b).sum() + Poisson(rates).log_prob(ys).sum()
+
+    exact = exact_maximum(
+        by_quadrature(lambda x: ys * x - np.exp(x), design), [-102, 0.8, 0.05, 0.5]
+    )
+    for sd in 1.0, 1e-4:
+        start, options = {"beta": np.zeros(3), "sd": sd}, {"constraints": {"sd": js.positive}}
+        fit = js.monte_carlo_em(key, log_joint, start, np.zeros(12), num_samples=40, **options)
+        assert_maximum(fit, *exact)
 
 
 @pytest.mark.slow
@@ -92,10 +175,12 @@ def test_stochastic_em_on_small_data_collapses_and_says_so():
     assert np.all(fits.status == js.Status.COLLAPSED)
 
 
-def test_a_trace_that_is_still_moving(key):
-    start = {"m": 30, "v": 0.01}
-    fit = js.monte_carlo_em(key, log_joint, start, FIVE, e_step=e_step, m_step=m_step, num_steps=60)
-    assert "still moving" in str(fit)
+def test_plain_em_that_creeps_has_not_settled(key):
+    options = {"e_step": e_step, "m_step": m_step, "accelerate": False, "num_samples": 20}
+    for start in {"m": 30.0, "v": 0.01}, {"m": 1.2, "v": 1e-4}:
+        fit = js.monte_carlo_em(key, log_joint, start, FIVE, num_steps=60, **options)
+        assert "still moving" in str(fit)
+        assert fit.monte_carlo_error["v"] == fit.standard_errors["v"] == np.inf
 
 
 @pytest.mark.parametrize(("means", "first"), [([0, 6], 0.0), ([0, 6], 0.1), ([0, 1000], 0.0)])
@@ -137,7 +222,7 @@ def test_genetic_linkage(key):
     fit = js.check(
         js.monte_carlo_em(key, log_joint, 0.2, 0, e_step=impute, constraints=js.interval(0, 1))
     )
-    assert fit.params == approx(0.6268215, abs=4.5 * fit.monte_carlo_error + 1e-4)
+    assert_maximum(fit, 0.6268215, [0.05147], rel=0.01)
     with pytest.raises(TypeError, match="integers"):
         js.monte_carlo_em(key, log_joint, 0.2, 0)
 
@@ -162,33 +247,29 @@ def test_booth_hobert(reference, key):
             + (ys * logits - jax.nn.softplus(logits)).sum()
         )
 
-    fit = js.check(
-        js.monte_carlo_em(key, log_joint, {"beta": 2, "v": 1}, np.zeros(10), constraints=POSITIVE)
-    )
-    assert fit.params == approx({"beta": 6.13216, "v": 1.76646}, rel=0.02)
+    fit = js.monte_carlo_em(key, log_joint, {"beta": 2, "v": 1}, np.zeros(10), constraints=POSITIVE)
+    design = np.broadcast_to(np.arange(1, 16)[:, None] / 15, (10, 15, 1))
+    exact = by_quadrature(lambda x: ys * x - np.logaddexp(0, x), design)
+    sds = exact_maximum(lambda x: exact(np.array([x[0], x[1] ** 0.5])), [6, 2])[1]
+    assert_maximum(fit, [6.13216, 1.76646], sds, rel=0.03)
 
 
 @pytest.mark.slow
 def test_the_nile_by_particle_gibbs(key):
     flow = nile()
 
-    def loss(logs):
-        return -nile_exact(
-            flow, dict(zip(("level", "noise"), np.exp(logs), strict=True))
-        ).log_likelihood
-
     fit = js.monte_carlo_em(
         key,
         lambda p, path: level.log_joint(p, path, flow),
-        {"level": 5000, "noise": 5000},
+        {"level": 1, "noise": 1},
         (1000, flow),
         e_step=js.path_update(level, flow, num_particles=20),
         constraints=js.positive,
     )
-    best = optimize.minimize(
-        loss, [7, 9.6], method="Nelder-Mead", options={"xatol": 0.01, "fatol": 1e-3}
+    exact = exact_maximum(
+        lambda x: nile_exact(flow, {"level": x[0], "noise": x[1]}).log_likelihood, [1500, 15000]
     )
-    assert loss(np.log(list(js.check(fit).params.values()))) < best.fun + 0.02
+    assert_maximum(fit, *exact, rel=0.1)
 
 
 @pytest.mark.slow
