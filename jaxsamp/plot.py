@@ -14,7 +14,7 @@ from jaxsamp.core.status import Status, check, hard_failure, require_one
 from jaxsamp.core.trees import PyTree, first_row, flatten, scalar_names
 from jaxsamp.weights.sample import WeightedSample
 
-__all__ = ["ess", "states", "trace", "weighted_sample"]
+__all__ = ["ess", "profile", "states", "trace", "weighted_sample"]
 
 Pick = Callable[[PyTree], Any]
 
@@ -102,16 +102,36 @@ def weighted_sample(
 def trace(fit: Any, *, objective: bool = False, ax: Any = None, **style: Any) -> Any:
     """A fit's parameters at each step, or its objective."""
     require_one(fit)
-    ax = _axes(ax)
+    ax, taken = _axes(ax), slice(int(fit.num_steps) + 1 if hasattr(fit, "num_steps") else None)
     if objective:
-        ax.plot(fit.trace.objective, **style)
+        ax.plot(fit.trace.objective[taken], **style)
     else:
-        columns = np.asarray(jax.vmap(flatten)(fit.trace.params)).T
+        columns = np.asarray(jax.vmap(flatten)(fit.trace.params))[taken].T
         for name, column in zip(scalar_names(first_row(fit.trace.params)), columns, strict=True):
             ax.plot(column, **({"label": name} | style))
         if len(ax.lines) <= 12:
             ax.legend()
     ax.set(xlabel="step", ylabel="objective" if objective else "parameter")
+    return ax
+
+
+def profile(result: Any, *, level: float = 0.95, ax: Any = None, **style: Any) -> Any:
+    """A profile likelihood's points, their smooth, and its confidence interval.
+
+    A cross marks a point whose fit had not settled.
+    """
+    curve, ends, ax = result.smoothed(), result.interval(level), _axes(ax)
+    (line,) = ax.plot(curve.values, curve.log_likelihood, **style)
+    xs, ys, errors, codes = map(
+        np.asarray,
+        (result.values, result.log_likelihood, result.log_likelihood_error, result.status),
+    )
+    for shown, marker in ((codes == 0, "o"), ((codes != 0) & np.isfinite(ys), "x")):
+        ax.errorbar(xs[shown], ys[shown], 2 * errors[shown], fmt=marker, color=line.get_color())
+    ax.axhline(curve.cutoff(level), color="grey", linestyle=":")
+    ax.axvspan(*np.clip(ends, *curve.values[[0, -1]]), color=line.get_color(), alpha=0.12, lw=0)
+    title = f"{100 * level:g}% interval: {ends[0]:.3g} to {ends[1]:.3g}"
+    ax.set(xlabel=result.name, ylabel="profile log-likelihood", title=title)
     return ax
 
 

@@ -48,11 +48,13 @@ def log_likelihood(
     """
     key = as_key(key)
     params, panel = as_panel(model, params, observations, inputs)
-    return _log_likelihood(key, as_filter(model, num_particles).looking_ahead(), params, panel)
+    return estimate_panel(key, as_filter(model, num_particles).looking_ahead(), params, panel)
 
 
 @compiled
-def _log_likelihood(key: Key, settings: Filter, params: PyTree, panel: Panel) -> LogLikelihood:
+def estimate_panel(key: Key, settings: Filter, params: PyTree, panel: Panel) -> LogLikelihood:
+    """`log_likelihood`, for arguments that have been checked."""
+
     def one(key: Key, _: jax.Array, index: jax.Array) -> PyTree:
         return estimate_with_error(key, settings, panel.own(params, index), *panel.series(index))
 

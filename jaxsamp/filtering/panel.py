@@ -15,7 +15,7 @@ from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.status import first_failed
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.core.trees import PyTree, first_row, named_leaves, shapes
-from jaxsamp.filtering.model import StateSpaceModel, as_problem
+from jaxsamp.filtering.model import as_problem, as_series
 from jaxsamp.filtering.run import estimate_likelihood
 from jaxsamp.filtering.settings import Filter
 
@@ -150,7 +150,7 @@ def as_panel(
 
 def _as_series(index: int, given: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
     try:
-        return as_problem(object.__new__(StateSpaceModel), None, *given)[1:]
+        return as_series(*given)
     except (TypeError, ValueError) as error:
         raise type(error)(f"In series {index} of the Panel: {error}") from None
 

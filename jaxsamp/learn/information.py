@@ -1,40 +1,228 @@
-"""Standard errors from the outer products of each row's score."""
+"""The slope and the observed information around a point, from filters on either side of it.
+
+A frame is a matrix for each series, whose columns are the offsets of the probes. Everything here is
+in its coordinates, which keeps raw units and strong correlations away from the arithmetic.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxsamp.core.trees import only_where
+from jaxsamp._jax.random import Key, derive
+from jaxsamp.core.constraints import FreeSpace
+from jaxsamp.core.matrices import diagonal, product
+from jaxsamp.core.status import Status, first_failed, first_failure
+from jaxsamp.core.trees import PyTree, select
+from jaxsamp.learn.surface import Surface
 
-# The rows beyond the few largest must hold this share of a parameter's information.
-_FEW, _LEAST_SHARE = 8, 0.05
-# Their squares must be signal, and not Monte Carlo noise, to this share.
-_LEAST_SIGNAL = 0.2
+# How many filters run at the point itself.
+_GRADIENTS, _VALUES = 4, 8
+# How much of the information along an axis one row's score may stand for.
+_MOST_SHARE = 0.1
+# A direction is flat if the data supply less than this share of the curvature that its frame fits.
+_FLAT = 0.1
 
 
-def from_scores(scores: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Standard errors, and the gain left to a Newton step, from scores (filter, row, parameter).
+class Reading(NamedTuple):
+    """The log-likelihood at a point."""
 
-    `count` filters succeeded, and the scores of the others are zero.
+    value: jax.Array
+    error: jax.Array
+    status: jax.Array
+
+
+class Survey(NamedTuple):
+    """What the probes show. The first four have a leading axis of series."""
+
+    slope: jax.Array
+    information: jax.Array
+    slope_variance: jax.Array
+    """The Monte Carlo variance of each component of `slope`."""
+    variance: jax.Array
+    """That of one filter's log-likelihood."""
+    reach: jax.Array
+    """How many standard errors away each probe should be, to stand clear of the noise."""
+    blur: jax.Array
+    """The Monte Carlo error of an entry of `information`, if standard errors rest on it."""
+
+
+Surveyor = Callable[[Key, Surface, jax.Array, jax.Array], tuple[Reading, Survey]]
+
+
+def from_gradients(
+    key: Key, surface: Surface, point: jax.Array, frame: jax.Array
+) -> tuple[Reading, Survey]:
+    """Central differences of the filter's gradient, with common random numbers."""
+
+    def one(key: Key, index: jax.Array, row: jax.Array) -> PyTree:
+        def value(row: jax.Array) -> tuple[jax.Array, jax.Array]:
+            found = surface.filter(key, index, row)
+            return found.value, found.status
+
+        (found, status), slope = jax.value_and_grad(value, has_aux=True)(row)
+        return found, slope, first_failure({Status.DIVERGED: ~jnp.isfinite(slope).all()}, status)
+
+    centre, sides = _probe(key, surface, one, point, frame, _GRADIENTS)
+    slopes, (ahead, behind) = (_in_frame(x.details, frame) for x in (centre, sides))
+    slope, variance = _moments(slopes, centre.is_sound)
+    differences = jnp.moveaxis(behind - ahead, 0, -1) / 2
+    noise = jnp.sqrt(_by_kind(surface, surface.pool(variance)))
+    reach = jnp.sqrt(jnp.maximum(jnp.clip(12 * noise, 0.0025, 1), 3 * noise))
+    information = _where_sound((differences + differences.mT) / 2, sides, reach)
+    scatter = _moments(centre.values, centre.is_sound)[1]
+    blur = (noise / reach**2).max() / 2**0.5
+    is_felt = (centre.details != 0).any(0) | (sides.details != 0).any((0, 1))
+    unused = {Status.ZERO_GRADIENT: (surface.pool(is_felt) == 0).any()}
+    reading = _reading(centre)
+    reading = reading._replace(status=first_failure(unused, reading.status))
+    return reading, Survey(slope, information, variance / _GRADIENTS, scatter, reach, blur)
+
+
+def from_values(
+    key: Key, surface: Surface, point: jax.Array, frame: jax.Array
+) -> tuple[Reading, Survey]:
+    """Differences of the log-likelihood, for a model with no gradient.
+
+    Correlations come from the outer products of each row's score (Berndt, Hall, Hall and Hausman,
+    1974), so that the probes grow in number as the parameters do, and not as their pairs.
     """
-    units = jnp.sqrt(jnp.square(scores).sum((0, 1)) / count)
-    scores /= units
-    mean = scores.sum(0) / count
-    with jax.default_matmul_precision("highest"):
-        raw = mean.T @ mean
-        gain = mean.sum(0) @ jnp.linalg.pinv(raw, hermitian=True) @ mean.sum(0) / 2
-        # Leaving out each filter's product with itself removes the Monte Carlo noise.
-        own = jnp.einsum("fri,frj->ij", scores, scores) / count
-    information = (count * raw - own) / (count - 1)
-    signal = (count * mean**2 - jnp.square(scores).sum(0) / count) / (count - 1)
-    known = _is_spread(mean**2, signal)
-    information = jnp.where(known[:, None] & known, information, raw)
-    return only_where(known, jnp.sqrt(jnp.diag(jnp.linalg.inv(information))) / units), gain
+
+    def one(key: Key, index: jax.Array, row: jax.Array) -> PyTree:
+        found = surface.filter(key, index, row)
+        return found.value, jnp.nan_to_num(found.steps), found.status
+
+    centre, sides = _probe(key, surface, one, point, frame, _VALUES)
+    value, variance = _moments(centre.values, centre.is_sound)
+    variance = jnp.maximum(variance, _moments(centre.details, centre.is_sound)[1].sum(-1))
+    variances = jnp.broadcast_to(variance[:, None], point.shape)
+    noise = jnp.sqrt(surface.pool(variances))
+    reach = jnp.maximum(2 * jnp.sqrt(_by_kind(surface, noise**2)), 1.5)
+
+    is_sound = sides.is_sound.all(0)
+    scores = jnp.moveaxis(select(is_sound, sides.details[0] - sides.details[1], 0), 0, 1) / 2
+    shares = jnp.square(scores / reach[:, None]).max(1, keepdims=True)
+    outer = product(scores / jnp.maximum(shares / _MOST_SHARE, 1), scores.mT)
+    # The products match the information only near the maximum of a true model, and only if many
+    # rows bear on each parameter. So they are held to what the second differences allow.
+    bends = surface.pool(jnp.where(is_sound, 2 * value - sides.values.sum(0), 0).T)
+    most = surface.total(jnp.abs(bends) + 3 * noise)
+    outer *= jnp.minimum(most / surface.total(surface.pool(diagonal(outer)) + 1e-30), 1)
+    lacking = jnp.maximum(bends - noise - surface.pool(diagonal(outer)), 0)
+    lacking /= surface.pool(jnp.ones_like(point))
+    information = _where_sound(outer + lacking[..., None] * jnp.eye(len(reach)), sides, reach)
+    survey = Survey(scores.sum(-1), information, variances / 2, variance, reach, jnp.zeros(()))
+    return _reading(centre), survey
 
 
-def _is_spread(squares: jax.Array, signal: jax.Array) -> jax.Array:
-    """Whether many rows bear on each parameter. The squares of only a few say little."""
-    few = min(_FEW, len(squares) // _FEW)
-    rest = squares <= jnp.sort(squares, axis=0)[-1 - few]
-    beyond = signal.sum(0, where=rest)
-    is_clear = beyond > _LEAST_SIGNAL * squares.sum(0, where=rest)
-    return is_clear & (beyond > _LEAST_SHARE * signal.sum(0)) & (few > 1)
+def whitening(
+    surface: Surface, information: jax.Array, length: Callable[[jax.Array], jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """A change of frame that gives each eigenvector its `length(eigenvalue)`, and the eigenvalues.
+
+    Each series' specific parameters are eliminated first, which leaves one block for the shared.
+    """
+    shared, identity = surface.is_shared, jnp.eye(len(surface.is_shared), dtype=information.dtype)
+
+    def root(matrix: jax.Array, kept: jax.Array) -> tuple[jax.Array, jax.Array]:
+        block = kept[:, None] & kept
+        matrix = jnp.where(block, matrix, identity)
+        sizes = jnp.sqrt(jnp.maximum(jnp.abs(diagonal(matrix)), 1))[..., None]
+        values, vectors = jnp.linalg.eigh(matrix / sizes / sizes.mT)
+        change = product(vectors * length(values)[..., None, :], vectors.mT) / sizes
+        return jnp.where(block, change, identity), jnp.linalg.eigvalsh(matrix)
+
+    own, specific = root(information, ~shared)
+    coupling = jnp.where(~shared[:, None] & shared, information, 0)
+    change = product(identity - product(product(own, own.mT), coupling), own)
+    common, values = root(in_frame(information, change).sum(0), shared)
+    return product(change, common), jnp.vstack([values, specific])
+
+
+def in_frame(information: jax.Array, change: jax.Array) -> jax.Array:
+    """The information after a change of frame."""
+    return product(change.mT, product(information, change))
+
+
+def standard_errors(surface: Surface, point: jax.Array, frame: jax.Array, survey: Survey) -> PyTree:
+    """Each parameter's standard error, or inf if it moves along a direction with no curvature."""
+    information, frame = (
+        survey.information / survey.reach / survey.reach[:, None],
+        frame / survey.reach,
+    )
+
+    def errors(flat_length: float) -> PyTree:
+        def length(values: jax.Array) -> jax.Array:
+            return jnp.where(values > _FLAT + survey.blur, jnp.abs(values) ** -0.5, flat_length)
+
+        axes = product(frame, whitening(surface, information, length)[0])
+        return surface.gather(surface.by_series(FreeSpace.errors, point, product(axes, axes.mT)))
+
+    return jax.tree.map(
+        lambda a, b: jnp.where(b > 1.2 * a, jnp.inf, a), errors(0), errors(_FLAT**-0.5)
+    )
+
+
+class _Probes(NamedTuple):
+    values: jax.Array
+    details: jax.Array
+    statuses: jax.Array
+
+    @property
+    def is_sound(self) -> jax.Array:
+        return (self.statuses == 0) & jnp.isfinite(self.values)
+
+
+def _probe(
+    key: Key,
+    surface: Surface,
+    fn: Callable[..., PyTree],
+    point: jax.Array,
+    frame: jax.Array,
+    repeats: int,
+) -> tuple[_Probes, _Probes]:
+    """Probes at the point, as (repeat, series), and around it, as (side, axis, series)."""
+    size, axes = point.shape[1], jnp.moveaxis(frame, -1, 0)
+    offsets = jnp.concatenate([jnp.zeros((repeats, *point.shape), point.dtype), axes, -axes])
+    numbers = jnp.concatenate([size + jnp.arange(repeats), jnp.arange(2 * size) % size])
+    found = surface.probe(fn, derive(key, numbers), point + offsets)
+    sides = (x[repeats:].reshape(2, size, *x.shape[1:]) for x in found)
+    return _Probes(*(x[:repeats] for x in found)), _Probes(*sides)
+
+
+def _in_frame(slopes: jax.Array, frame: jax.Array) -> jax.Array:
+    return product(slopes[..., None, :], frame)[..., 0, :]
+
+
+def _moments(repeats: jax.Array, is_sound: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The mean and the variance of the repeats that are sound."""
+    kept = select(is_sound, jnp.ones_like(repeats, bool), False)
+    count = kept.sum(0)
+    mean = repeats.sum(0, where=kept) / jnp.maximum(count, 1)
+    return mean, jnp.square(repeats - mean).sum(0, where=kept) / jnp.maximum(count - 1, 1)
+
+
+def _by_kind(surface: Surface, pooled: jax.Array) -> jax.Array:
+    """For each column, the mean over all the shared parameters, or over all the specific ones."""
+    means, shared = pooled.mean(0), surface.is_shared
+    return jnp.where(shared, means.mean(where=shared), means.mean(where=~shared))
+
+
+def _where_sound(information: jax.Array, sides: _Probes, reach: jax.Array) -> jax.Array:
+    """An axis on which a filter failed is taken to be four times too long."""
+    is_sound = sides.is_sound.all(0).T & jnp.isfinite(diagonal(information))
+    return jnp.where(is_sound[..., None] & is_sound[:, None], information, jnp.diag(16 * reach**2))
+
+
+def _reading(centre: _Probes) -> Reading:
+    """The log of the mean likelihood, its jackknife error, and any failure of nearly all repeats.
+
+    Each series is averaged on its own, which is far less noisy (Bretó, Ionides and King, 2020).
+    """
+    values, count = centre.values, len(centre.values)
+    others = jax.nn.logsumexp(jnp.where(jnp.eye(count, dtype=bool)[..., None], -jnp.inf, values), 1)
+    value = (jax.nn.logsumexp(values, 0) - jnp.log(count)).sum()
+    causes = first_failure({Status.DIVERGED: True}, centre.statuses.max(0))
+    status = first_failed(jnp.where(centre.is_sound.sum(0) < 2, causes, 0))[0]
+    return Reading(value, jnp.sqrt((count - 1) * others.var(0).sum()), status)

@@ -1,36 +1,35 @@
-"""Iterated filtering (IF2): the filter, run on a model whose parameters take a cooling random walk.
+"""Iterated filtering (IF2), with a walk that is fitted to the data by unperturbed filters."""
 
-E. L. Ionides, D. Nguyen, Y. Atchadé, S. Stoev and A. A. King, Inference for dynamic and latent
-variable models via iterated, perturbed Bayes maps (2015).
-"""
-
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxsamp._jax.indexing import take
-from jaxsamp._jax.random import Key, fork
-from jaxsamp.core.arrays import as_lengths, leading_size
-from jaxsamp.core.status import Status, first_failure
-from jaxsamp.core.trees import PyTree, first_row, flatten
-from jaxsamp.distributions import Normal, tree
-from jaxsamp.filtering.feynman_kac import Filtering
-from jaxsamp.filtering.model import StateSpaceModel, as_problem, as_state
-from jaxsamp.filtering.observations import Row, prepare
-from jaxsamp.filtering.settings import Filter, as_filter
-from jaxsamp.learn.loop import Fit, FitState, Method, Step, Trace, run
-from jaxsamp.smc import engine
-from jaxsamp.weights.logspace import normalize, weighted_mean
-from jaxsamp.weights.resampling import Resampler, ancestors, resampling_noise
+from jaxsamp._jax.loops import if_any
+from jaxsamp._jax.random import Key, fork, split_key
+from jaxsamp.core.arrays import as_lengths
+from jaxsamp.core.status import Status
+from jaxsamp.core.trees import PyTree, cast_like, select
+from jaxsamp.filtering.model import StateSpaceModel
+from jaxsamp.filtering.panel import as_panel
+from jaxsamp.filtering.settings import as_filter
+from jaxsamp.learn import newton
+from jaxsamp.learn.filter_fit import FilterFit, FilterMethod
+from jaxsamp.learn.information import from_values
+from jaxsamp.learn.loop import FitState, Step, Trace, run
+from jaxsamp.learn.surface import Surface
+from jaxsamp.learn.swarm import Swarm, gathered, sweep
+from jaxsamp.weights.resampling import Resampler
 
-# Over one pass of the series, the first walk spreads this far. The last is this share of it.
-_SPREAD, _COOLING = 0.6, 0.04
-_AVERAGED = 0.1
-_MAX_SCATTER = 5.0
-_IMPOSSIBLE = -1e9
+# The gain in log-likelihood below which a fit stops, and the most that an OK fit may see.
+_AIM, _TOLERANCE = 0.3, 1.0
+# Over one pass the walk spreads this many standard errors, but no further than this in a logarithm.
+_HOT, _COLD, _WIDEST = 4.0, 0.5, 0.6
+_PASSES_A_REVIEW = 4
+_ROUNDS, _ROUNDS_AT_THE_ENDS = 4, 12
+# A user's walk ends at this share of its first size, and this share of its passes is averaged.
+_COOLING, _AVERAGED = 0.04, 0.1
 
 
 def iterated_filtering(
@@ -48,98 +47,145 @@ def iterated_filtering(
     num_steps: int = 100,
     step_size: PyTree = None,
     progress: bool = False,
-) -> Fit:
-    """Maximise the likelihood by IF2, which needs no gradient, so the model may be a simulator.
+) -> FilterFit:
+    """Maximise the likelihood by IF2 (Ionides and others, 2015), which suits simulators.
 
-    The trace's objective is the log-likelihood of the perturbed model.
+    Every fourth pass, unperturbed filters check the swarm's progress, fit the walk to the
+    information in the data, and take Newton steps. The fit stops once they show nothing left to
+    gain, and is `NOT_SETTLED` if they never do. The trace's objective is the log-likelihood of the
+    perturbed model. A `Panel` gets panel iterated filtering (Bretó, Ionides and King, 2020).
 
     Args:
-        constraints: a pytree prefix of `positive`, `interval(low, high)` and `fixed`.
-        num_steps: the number of passes over the series.
-        step_size: the walk's sd for each row of the first pass, on the unconstrained scale, as a
-            number or a pytree prefix. It cools 25-fold. By default 0.6 / sqrt(rows), times
-            the size of a start that is unconstrained and above 1.
+        observations: those of one series, or a `Panel`.
+        constraints: a pytree prefix of constraints, such as `positive` and `fixed`.
+        num_steps: the most passes over the data.
+        step_size: for plain IF2, the walk's sd for each row of the first pass, on the
+            unconstrained scale, as a number or a pytree prefix. It cools 25-fold over all of the
+            passes, and unperturbed filters only judge the end.
         progress: show a bar.
 
     The other arguments are `particle_filter`'s.
     """
-    params, observations, inputs = as_problem(model, params, observations, inputs)
+    params, panel = as_panel(model, params, observations, inputs)
     settings = as_filter(model, num_particles, proposal, resampler, ess_threshold)
-    step_size = as_lengths(step_size, "step_size")
-    method = _Iterated(params, constraints, num_steps, settings, observations, inputs, step_size)
-    return run(key, method, progress)
+    given = params, constraints, num_steps, settings, panel
+    if step_size is None:
+        return run(key, _Guided(*given), progress)
+    return run(key, _Plain(*given, as_lengths(step_size, "step_size")), progress)
 
 
-class _Forgiving(Filtering):
-    """From a poor start an observation may be impossible for every particle. The swarm goes on."""
+class _Plain(FilterMethod):
+    """The carry is the swarm."""
 
-    def weigh(self, row: Row, states: PyTree, log_ratios: jax.Array) -> jax.Array:
-        log_potentials = jnp.maximum(super().weigh(row, states, log_ratios), _IMPOSSIBLE)
-        return jnp.where(log_ratios == -jnp.inf, log_ratios, log_potentials)
-
-
-class _Iterated(Method):
-    """The carry is the swarm: a vector of unconstrained parameters for each particle."""
-
-    settings: Filter
-    observations: PyTree
-    inputs: PyTree
     step_size: PyTree
 
-    def begin(self, key: Key) -> PyTree:
-        free = self.space.as_tree(self.space.unconstrain(self.space.position))
-        return jax.tree.map(
-            lambda x: jnp.broadcast_to(x, (self.settings.num_particles, *x.shape)), free
+    tolerance = _TOLERANCE
+
+    def begin(self, key: Key) -> Swarm:
+        surface = self.surface
+        sizes = surface.by_series(lambda space: space.per_coordinate(self.step_size))
+        return gathered(surface.point(self.space.position), sizes, self.settings.num_particles)
+
+    def advance(self, key: Key, number: jax.Array, params: PyTree, swarm: Swarm) -> Step:
+        surface, sds = (
+            self.surface,
+            jnp.full_like(swarm.mean, _COOLING ** (number / self.num_steps)),
         )
+        swarm, value, status = sweep(key, surface, swarm, sds)
+        return Step(surface.params(swarm.mean), swarm, value, status)
 
-    def advance(self, key: Key, number: jax.Array, params: PyTree, swarm: PyTree) -> Step:
-        space, model, proposal = self.space, self.settings.model, self.settings.proposal
-        length = leading_size(self.observations, "observations")
-        if self.step_size is None:
-            sizes = space.units() * _SPREAD / math.sqrt(length)
-        else:
-            sizes = space.ravel(self.step_size)
-        sizes = space.as_tree(sizes * _COOLING ** (number / self.num_steps))
+    def finish(self, key: Key, end: FitState, trace: Trace, notes: Any) -> FilterFit:
+        surface, (judge_key, start_key) = self.surface, fork(key, 2)
+        params = self.average(end, trace, _AVERAGED)
+        search = newton.judge(judge_key, surface, from_values, params, _TOLERANCE)
+        at_start = self.panel.estimate(start_key, self.settings, self.space.position)[0]
+        return self.conclude(end, trace, search, self.num_steps, at_start)
 
-        def at(free: PyTree) -> PyTree:
-            return space.constrain(flatten(free))
 
-        def walk(free: PyTree) -> PyTree:
-            return jax.tree.map(Normal, free, sizes)
+class _Progress(NamedTuple):
+    search: newton.Search
+    first: newton.Search
+    swarm: Swarm
+    heat: jax.Array
+    level: jax.Array
+    """The log-likelihood at the last review."""
+    at_start: jax.Array
+    num_steps: Any
 
-        def perturbed(move: Callable[..., PyTree]) -> Callable[..., PyTree]:
-            return lambda _, x, *given: (walk(x[0]), move(at(x[0]), x[1], *given))
+    @property
+    def is_done(self) -> jax.Array:
+        return (self.heat <= _COLD) & self.search.is_done(_AIM)
 
-        def first_state(free: PyTree, _: PyTree, state: PyTree) -> PyTree:
-            return as_state(model, at(free), state, first_row(self.inputs))
 
-        walk_key, filter_key, *swarm_keys = fork(key, 4)
-        initial_key, noise = engine.draw_noise(filter_key, 0, length)
-        size = self.settings.num_particles
-        swarm = tree.sample_each(walk_key, walk, swarm, size, lambda _, __, free: free)
-        states = tree.sample_each(
-            initial_key, lambda free: model.initial(at(free)), swarm, size, first_state
+class _Guided(FilterMethod):
+    tolerance = _TOLERANCE
+
+    def begin(self, key: Key) -> _Progress:
+        surface = self.surface
+        search = newton.begin(surface, surface.point(self.space.position))
+        swarm = gathered(search.point, search.frame, self.settings.num_particles)
+        unknown = search.reading.value
+        return _Progress(search, search, swarm, jnp.full_like(unknown, _HOT), unknown, unknown, 0)
+
+    def advance(self, key: Key, number: jax.Array, params: PyTree, old: _Progress) -> Step:
+        surface, (review_key, sweep_key) = self.surface, fork(key, 2)
+        is_last = number == self.num_steps - 1
+        is_due = ~old.is_done & ((number % _PASSES_A_REVIEW == 0) | is_last)
+        new = if_any(
+            is_due,
+            lambda: select(is_due, _review(review_key, surface, old, number, is_last), old),
+            old,
         )
-        augmented = model._replace(
-            transition=perturbed(model.transition),
-            observation=lambda _, x, u: model.observation(at(x[0]), x[1], u),
-        )
-        filtering = _Forgiving(augmented, None, proposal and perturbed(proposal), size)
-        cloud = engine.Cloud((swarm, states), normalize(jnp.zeros(size)))
-        rows = prepare(self.observations, self.inputs)
-        result = engine.run(filtering, self.settings.resampling, cloud, rows, noise, {})
-        (swarm, _), weights = result.last
-        value = result.log_gains.sum()
-        value = jnp.where((result.status == 0) & (value > _IMPOSSIBLE / 2), value, -jnp.inf)
-        kept = ancestors("systematic", resampling_noise(*swarm_keys), weights, size)
-        return Step(at(weighted_mean(weights, swarm)), take(swarm, kept), value, result.status)
+        goes_on = ~new.is_done & ~is_last
 
-    def finish(self, key: Key, end: FitState, trace: Trace, notes: Any) -> Fit:
-        last = trace.objective[-1 - int(_AVERAGED * self.num_steps) :]
-        end = end._replace(
-            status=first_failure({Status.ZERO_WEIGHTS: (last == -jnp.inf).all()}, end.status)
-        )
-        # A swarm that is still climbing, or is caught where the filter degenerates, is erratic.
-        erratic = ~(last.std(where=last > -jnp.inf) < _MAX_SCATTER)
-        status = first_failure({Status.NOT_SETTLED: erratic}, end.status)
-        return Fit(self.average(end, trace, _AVERAGED), trace, status, end.failed_step)
+        def swept() -> tuple[Swarm, jax.Array]:
+            lengths = self.panel.num_rows
+            lengths = (
+                jnp.full(self.panel.shape[:1], self.panel.shape[1]) if lengths is None else lengths
+            )
+            sds = surface.pool(lengths[:, None] * jnp.ones_like(new.swarm.mean)) ** -0.5
+            swarm, value, status = sweep(sweep_key, surface, new.swarm, sds)
+            # A walk that strays where the model is invalid is dropped.
+            return select(goes_on, (select(status == 0, swarm, new.swarm), value), idle)
+
+        idle = new.swarm, new.search.reading.value
+        swarm, value = if_any(goes_on, swept, idle)
+        status = new.search.reading.status
+        status = jnp.where(status == Status.ZERO_WEIGHTS.value, 0, status)
+        new = new._replace(swarm=swarm, num_steps=new.num_steps + ~old.is_done)
+        return Step(surface.params(swarm.mean), new, value, status)
+
+    def finish(self, key: Key, end: FitState, trace: Trace, notes: Any) -> FilterFit:
+        search = newton.better(end.carry.search, end.carry.first, _TOLERANCE)
+        return self.conclude(end, trace, search, end.carry.num_steps, end.carry.at_start)
+
+
+def _review(
+    key: Key, surface: Surface, old: _Progress, number: jax.Array, is_last: jax.Array
+) -> _Progress:
+    """Follow the swarm unless it has done harm, refit the frame there, and cool if it is level."""
+    judge_key, rounds_key = fork(key, 2)
+    search, margin = old.search, 1 + 3 * old.search.noise
+    points = jnp.stack([search.target, old.swarm.mean])
+    before, after = surface.values(split_key(judge_key, 2), points).sum(1)
+    # A cold swarm has to do better, or it would undo the averaging of the last rounds.
+    follows = after >= before + jnp.where((old.heat <= _COLD) | is_last, margin, -margin)
+    search = select(follows, search._replace(target=old.swarm.mean, num_quiet=0), search)
+    level = jnp.maximum(before, after)
+    heat = jnp.where(level >= old.level + margin, old.heat, old.heat / 2)
+    heat = jnp.where(is_last, _COLD, jnp.maximum(heat, _COLD))
+
+    def round_of(key: Key, search: newton.Search) -> newton.Search:
+        return newton.improve(key, surface, from_values, search, _AIM)
+
+    def goes_on(search: newton.Search) -> jax.Array:
+        return jnp.where(heat <= _COLD, ~search.is_done(_AIM), ~search.fits)
+
+    most = jnp.where((number == 0) | is_last, _ROUNDS_AT_THE_ENDS, _ROUNDS)
+    search = newton.repeat(rounds_key, round_of, search, goes_on, most)
+    search, first = newton.second_look(surface, search, old.first, _AIM)
+    axes = heat * search.frame / search.survey.reach
+    widths = jnp.abs(axes).max((0, 1), where=surface.is_bent[:, None], initial=_WIDEST)
+    swarm = gathered(search.target, axes * _WIDEST / widths, surface.settings.num_particles)
+    at_start = jnp.where(number == 0, jnp.minimum(before, after), old.at_start)
+    return cast_like(_Progress(search, first, swarm, heat, level, at_start, old.num_steps), old)

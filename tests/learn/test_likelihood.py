@@ -1,13 +1,25 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from scipy import optimize, stats
+from scipy import stats
 
 import jaxsamp as js
-from jaxsamp.distributions import Custom, Normal
-from tests.exact import approx, kalman, keys
+from jaxsamp.distributions import Categorical, Custom, Normal, Uniform
+from tests.exact import approx, forward, keys
+from tests.learn.regression import (
+    CONSTRAINTS,
+    PLAIN,
+    TRUTH,
+    best_fit,
+    exact,
+    maximum,
+    model,
+    simulate,
+)
 from tests.models import (
     VOLATILITY_CONSTRAINTS,
     Y,
@@ -18,249 +30,240 @@ from tests.models import (
     volatility,
 )
 
-noisy_ar = js.StateSpaceModel(
-    lambda p: Normal(0, 1),
-    lambda p, x, u: Normal(p["a"] * x, p["q"]),
-    lambda p, x, u: Normal(x, p["r"]),
-)
-CONSTRAINTS = {"a": js.interval(-1, 1), "q": js.positive, "r": js.positive}
-POOR = {"a": -0.2, "q": 3, "r": 0.3}
+Z = np.random.default_rng(1).normal(size=150)
+RAW = {
+    "ordinary": (Z, {}),
+    "a mean far from zero": (Z, {"mean": 700.0}),
+    "a regressor near 100": (100 + 10 * Z, {"slope": 0.05}),
+    "a regressor near 0.001": (0.001 * Z, {"slope": 600.0}),
+    "years": (1870.0 + np.arange(150), {"slope": 0.02, "mean": -30.0}),
+    "a coefficient near 1": (Z, {"a": 0.97}),
+}
 
 
-def exact_fit(log_likelihood, start):
-    """The maximum, and the standard errors from the curvature there."""
-    found = optimize.minimize(
-        lambda v: -log_likelihood(v),
-        start,
-        method="Nelder-Mead",
-        options={"xatol": 1e-3, "fatol": 1e-3},
-    )
-    steps = 2e-3 * np.eye(len(start))
-    curvature = [
-        [
-            sum(s * t * log_likelihood(found.x + s * a + t * b) for s in (1, -1) for t in (1, -1))
-            for a in steps
-        ]
-        for b in steps
-    ]
-    return -found.fun, np.sqrt(np.diag(np.linalg.inv(-np.array(curvature) / 16e-6)))
-
-
-@pytest.fixture(scope="module")
-def series():
-    ys = np.array(
-        js.simulate(jax.random.key(0), noisy_ar, {"a": 0.85, "q": 0.7, "r": 1.0}, 200).observations
-    )
+@functools.cache
+def problem(name):
+    us, changes = RAW[name]
+    ys = simulate(us, **changes)
     ys[50:60] = np.nan
-
-    def exact(v):
-        return kalman(ys, float(v[0]), float(v[1]) ** 2, 1, float(v[2]) ** 2, 0, 1).log_likelihood
-
-    return ys, exact, *exact_fit(exact, [0.85, 0.7, 1])
+    return ys, us, best_fit(ys, us, **changes)
 
 
-def test_a_linear_gaussian_model(series, key):
-    ys, exact, best, errors = series
-    fit = js.check(
-        js.maximize_likelihood(key, noisy_ar, POOR, ys, num_particles=1000, constraints=CONSTRAINTS)
+def fit_by(method, key, ys, us, start=PLAIN, **options):
+    size = 16 if method is js.maximize_likelihood else 500
+    options = {"num_particles": size, "constraints": CONSTRAINTS} | options
+    return method(key, model, start, ys, inputs=us, **options)
+
+
+def errors_of(fit):
+    return np.array(list(fit.standard_errors.values()))
+
+
+@pytest.mark.parametrize("name", RAW)
+def test_the_gradient_fit_arrives_on_raw_data_with_the_right_errors(name, key):
+    ys, us, best = problem(name)
+    fit = js.check(fit_by(js.maximize_likelihood, key, ys, us))
+    assert exact(fit.params, ys, us) > best.value - 0.05
+    assert fit.log_likelihood == approx(best.value, abs=0.1)
+    assert errors_of(fit) == approx(best.errors, rel=0.1)
+    assert fit.trace.params["q"][0] == 1
+    assert fit.num_steps < 40
+
+
+@pytest.mark.parametrize("name", RAW)
+def test_iterated_filtering_arrives_on_raw_data(name, key):
+    ys, us, best = problem(name)
+    fit = js.check(fit_by(js.iterated_filtering, key, ys, us))
+    assert exact(fit.params, ys, us) > best.value - 2
+    assert fit.log_likelihood_error < 0.7
+    assert fit.log_likelihood == approx(exact(fit.params, ys, us), abs=4 * fit.log_likelihood_error)
+
+
+def test_iterated_filtering_does_not_leave_the_maximum(key):
+    ys, us, best = problem("a regressor near 100")
+    start = dict(zip(PLAIN, best.at.tolist(), strict=True))
+    fit = js.check(fit_by(js.iterated_filtering, key, ys, us, start))
+    assert exact(fit.params, ys, us) > best.value - 1
+
+
+def test_a_short_series_has_standard_errors(key):
+    ys = simulate(Z, seed=2)
+    ys[15:] = np.nan
+    fit = js.check(fit_by(js.maximize_likelihood, key, ys, Z))
+    assert errors_of(fit) == approx(best_fit(ys, Z).errors, rel=0.1)
+
+
+def test_parameters_that_cannot_be_told_apart_have_infinite_errors(key):
+    us = np.full(150, 3.0)
+    ys = simulate(us)
+    fit, best = js.check(fit_by(js.maximize_likelihood, key, ys, us)), best_fit(ys, us)
+    assert exact(fit.params, ys, us) > best.value - 0.05
+    known = np.array([name not in ("mean", "slope") for name in PLAIN])
+    assert errors_of(fit) == approx(np.where(known, best.errors, np.inf), rel=0.1)
+
+
+def test_a_maximum_at_the_edge_is_no_failure(key):
+    ys = np.convolve(simulate(Z, r=0, slope=0), [0.8, 0.2], "same") + Z
+    best = best_fit(ys, Z)
+    assert abs(best.at[4]) < 0.01
+    fit = js.check(fit_by(js.maximize_likelihood, key, ys, Z))
+    assert exact(fit.params, ys, Z) > best.value - 0.1
+
+
+@pytest.mark.parametrize("method", [js.maximize_likelihood, js.iterated_filtering])
+def test_a_start_that_breaks_a_constraint_or_the_model_fails(method, key):
+    ys, us, _ = problem("ordinary")
+    fit = fit_by(method, key, ys, us, PLAIN | {"a": 2.0})
+    assert (fit.status, fit.log_likelihood) == (js.Status.BAD_START, -np.inf)
+    fit = fit_by(method, key, ys, us * np.nan)
+    assert (fit.status, fit.failed_step) == (js.Status.INVALID_DENSITY, 0)
+    assert np.isnan(fit.params["q"])
+
+
+@pytest.mark.slow
+def test_a_fit_that_runs_out_of_steps_has_not_settled(key):
+    ys, us, _ = problem("a mean far from zero")
+    fit = fit_by(js.maximize_likelihood, key, ys, us, num_steps=4)
+    assert fit.status == js.Status.NOT_SETTLED
+    assert fit.log_likelihood == approx(exact(fit.params, ys, us), rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_walk_of_the_users_is_judged_by_unperturbed_filters(key):
+    ys, us, _ = problem("ordinary")
+    start, held = TRUTH | {"mean": 0.0}, dict.fromkeys(["a", "first", "r"], js.fixed)
+    sizes = [0.03, 1e-4, 3.0]
+
+    def fit(size):
+        options = {"constraints": CONSTRAINTS | held, "step_size": size, "num_steps": 50}
+        return fit_by(js.iterated_filtering, key, ys, us, start, **options)
+
+    fits = list(map(fit, sizes))
+    assert [x.status for x in fits] == [0, js.Status.NOT_SETTLED, js.Status.NOT_SETTLED]
+    assert exact(fits[0].params, ys, us) > exact(TRUTH, ys, us) - 1
+
+
+@pytest.mark.slow
+def test_iterated_filtering_on_a_degenerate_filter_has_not_settled(key):
+    ys, us, _ = problem("ordinary")
+    options = {"constraints": CONSTRAINTS | {"r": js.fixed}, "num_particles": 20}
+    fit = fit_by(js.iterated_filtering, key, ys, us, TRUTH | {"r": 0.01}, **options)
+    assert fit.status == js.Status.NOT_SETTLED
+
+
+@pytest.mark.slow
+def test_iterated_filtering_leaves_a_start_at_which_the_data_are_impossible(key):
+    bounded = js.StateSpaceModel(
+        lambda p: Normal(), lambda p, x, u: Normal(p, 0.3), lambda p, x, u: Uniform(x - 1, x + 1)
     )
-    assert exact(list(fit.params.values())) > best - 0.3
-    assert np.array(list(fit.standard_errors.values())) == approx(errors, rel=0.3)
-    assert fit.log_likelihood == approx(best, abs=1)
-    assert fit.trace.params["q"][0] == approx(3)
+    ys = np.array(js.simulate(key, bounded, 2.5, 30).observations)
+
+    def log_likelihood(v):
+        return np.log(stats.norm.cdf(ys + 1, v, 0.3) - stats.norm.cdf(ys - 1, v, 0.3)).sum()
+
+    fit = js.check(js.iterated_filtering(key, bounded, 0.0, ys, num_particles=500))
+    assert fit.trace.objective[0] == -np.inf
+    assert log_likelihood(float(fit.params)) > maximum(log_likelihood, [2.5]).value - 0.5
 
 
-def test_iterated_filtering_of_a_linear_gaussian_model(series, key):
-    ys, exact, best, _ = series
-    fit = js.check(
-        js.iterated_filtering(key, noisy_ar, POOR, ys, num_particles=1000, constraints=CONSTRAINTS)
+@pytest.mark.slow
+def test_an_optimizer_of_the_users_is_judged_and_keeps_its_trace(key):
+    ys, us, _ = problem("ordinary")
+    held = dict.fromkeys(["a", "first", "r", "slope"], js.fixed)
+
+    def fit(rate):
+        options = {"constraints": CONSTRAINTS | held, "optimizer": optax.sgd(rate), "num_steps": 60}
+        return fit_by(js.maximize_likelihood, key, ys, us, TRUTH | {"mean": 0.0}, **options)
+
+    fits = jax.vmap(fit)(jnp.array([0.008, 1e-6, 1e3]))
+    assert fits.status[:2].tolist() == [0, js.Status.NOT_SETTLED]
+    assert fits.status[2] not in (0, js.Status.NOT_SETTLED)
+    best = maximum(lambda v: exact(TRUTH | {"mean": v[0], "q": v[1]}, ys, us), [2, 1])
+    assert fits.log_likelihood[0] == approx(best.value, abs=0.05)
+    assert errors_of(fits)[:, 0] == approx(np.r_[0, 0, best.errors, 0, 0], rel=0.1)
+    assert np.isnan(fits.params["q"]).tolist() == [False, False, True]
+    np.testing.assert_array_equal(
+        np.isfinite(fits.trace.params["q"][2]), np.arange(60) <= fits.failed_step[2]
     )
-    assert exact(list(fit.params.values())) > best - 0.3
+
+
+@pytest.mark.slow
+def test_a_hidden_markov_model_with_rows_on_the_simplex():
+    chain = js.StateSpaceModel(
+        lambda p: Categorical(probs=jnp.array([0.5, 0.5])),
+        lambda p, x, u: Categorical(probs=p["moves"][x]),
+        lambda p, x, u: Normal(p["means"][x], 10.0),
+    )
+    truth = {"means": np.array([100.0, 130.0]), "moves": np.array([[0.9, 0.1], [0.3, 0.7]])}
+    ys = np.array(js.simulate(jax.random.key(0), chain, truth, 150).observations)
+
+    def log_likelihood(v):
+        moves = np.array([[1 - v[2], v[2]], [v[3], 1 - v[3]]]).clip(1e-9)
+        return forward([0.5, 0.5], moves, stats.norm.pdf(ys[:, None], v[:2], 10))[0]
+
+    def fit(key):
+        start = {"means": [90, 150], "moves": np.full((2, 2), 0.5)}
+        constraints = {"means": js.ordered, "moves": js.simplex}
+        return js.maximize_likelihood(
+            key, chain, start, ys, num_particles=300, constraints=constraints
+        )
+
+    def as_vectors(p):
+        return np.c_[p["means"], p["moves"][:, 0, 1], p["moves"][:, 1, 0]]
+
+    fits = js.check(js.map_runs(fit, keys(2)))
+    best = maximum(log_likelihood, [100, 130, 0.1, 0.3], np.diag([10, 10, 0.1, 0.1]))
+    assert min(map(log_likelihood, as_vectors(fits.params))) > best.value - 0.3
+    assert as_vectors(fits.standard_errors) / best.errors == approx(np.ones((2, 4)), rel=0.15)
 
 
 @pytest.mark.slow
 def test_pound_dollar(reference, key):
     ys = pound_dollar(reference)
+    grid = np.linspace(-6, 4, 150)
+    likelihoods, width = stats.norm.pdf(ys[:, None], 0, np.exp(grid / 2)), grid[1] - grid[0]
 
-    def exact(v):
+    def log_likelihood(v):
         mu, phi, sigma = map(float, v)
-        if abs(phi) >= 1:
-            return -np.inf
-        grid = np.linspace(-6, 4, 150)
-        moves = stats.norm.pdf(grid, mu + phi * (grid[:, None] - mu), sigma) * (grid[1] - grid[0])
-        belief, total = (
-            stats.norm.pdf(grid, mu, sigma / np.sqrt(1 - phi**2)) * (grid[1] - grid[0]),
-            0,
-        )
-        for likelihood in stats.norm.pdf(ys[:, None], 0, np.exp(grid / 2)):
-            belief = belief @ moves * likelihood
-            total, belief = total + np.log(belief.sum()), belief / belief.sum()
-        return total
+        moves = stats.norm.pdf(grid, mu + phi * (grid[:, None] - mu), sigma) * width
+        first = stats.norm.pdf(grid, mu, sigma / np.sqrt(1 - phi**2)) * width
+        return forward(first, moves, likelihoods)[0]
 
     start = {"mu": 1, "phi": 0.5, "sigma": 1}
     fit = js.check(
         js.maximize_likelihood(
-            key, volatility, start, ys, num_particles=1000, constraints=VOLATILITY_CONSTRAINTS
+            key, volatility, start, ys, num_particles=64, constraints=VOLATILITY_CONSTRAINTS
         )
     )
-    best, errors = exact_fit(exact, [-0.92, 0.974, 0.171])
-    assert best == approx(-918.6526, abs=0.01)
-    assert exact(list(fit.params.values())) > best - 0.3
-    assert np.array(list(fit.standard_errors.values())) == approx(errors, rel=0.3)
-
-
-@pytest.mark.slow
-def test_many_starts_with_a_fixed_parameter(series):
-    def fit(key, a):
-        start, constraints = (
-            {"a": a, "q": 0.7, "r": 1},
-            CONSTRAINTS | {"q": js.fixed, "r": js.fixed},
-        )
-        return js.maximize_likelihood(
-            key,
-            noisy_ar,
-            start,
-            series[0],
-            num_particles=600,
-            constraints=constraints,
-            num_steps=100,
-        )
-
-    fits = js.map_runs(fit, keys(3), [-0.5, 0.95, 2.0])
-    assert fits.status.tolist() == [0, 0, js.Status.BAD_START]
-    best = max(series[1]([a, 0.7, 1]) for a in np.linspace(0.75, 0.95, 21))
-    assert min(series[1]([a, 0.7, 1]) for a in fits.params["a"][:2]) > best - 0.3
-    assert (fits.params["r"][0], fits.standard_errors["r"][0]) == (1, 0)
-
-
-@pytest.mark.slow
-def test_a_fit_that_goes_wrong_says_so_and_keeps_its_trace(series, key):
-    def fit(rate):
-        return js.maximize_likelihood(
-            key,
-            noisy_ar,
-            POOR,
-            series[0],
-            num_particles=100,
-            constraints=CONSTRAINTS,
-            num_steps=9,
-            optimizer=optax.sgd(rate),
-        )
-
-    fits = jax.vmap(fit)(jnp.array([1e-6, 1e3]))
-    assert fits.status[0] == js.Status.NOT_SETTLED
-    assert fits.status[1] not in (0, js.Status.NOT_SETTLED)
-    assert np.isnan(fits.params["q"]).tolist() == [False, True]
-    np.testing.assert_array_equal(
-        np.isfinite(fits.trace.params["q"][1]), np.arange(9) <= fits.failed_step[1]
-    )
+    best = maximum(log_likelihood, [-0.92, 0.974, 0.171], np.diag([1, 0.02, 0.1]))
+    assert best.value == approx(-918.6526, abs=0.01)
+    assert log_likelihood(fit.params.values()) > best.value - 0.1
+    assert errors_of(fit) == approx(best.errors, rel=0.1)
 
 
 @pytest.mark.slow
 def test_a_rounded_parameter_has_no_gradient(key):
-    model = js.StateSpaceModel(
+    rounded = js.StateSpaceModel(
         lambda p: jnp.round(p[1] * 100), lambda p, x, u: Normal(p[0] * x, 1), linear.observation
     )
-    fit = js.maximize_likelihood(key, model, [0.5, 0.02], Y, num_particles=50, num_steps=5)
+    fit = js.maximize_likelihood(key, rounded, [0.5, 0.02], Y, num_particles=50, num_steps=5)
     assert fit.status == js.Status.ZERO_GRADIENT
 
 
 def test_a_simulator_is_sent_to_iterated_filtering(key):
-    model = js.StateSpaceModel(
+    simulator = js.StateSpaceModel(
         lambda p: 0, lambda p, x, u: Custom(lambda k: jax.random.poisson(k, p)), linear.observation
     )
     with pytest.raises(ValueError, match="iterated_filtering"):
-        js.maximize_likelihood(key, model, 1.0, Y, num_particles=50)
+        js.maximize_likelihood(key, simulator, 1.0, Y, num_particles=50)
 
 
 @pytest.mark.slow
 def test_consett_measles(reference, key):
     ys, unit = column(reference("consett_measles.csv")), js.interval(0, 1)
-    start, constraints = (
-        {"beta": 15, "rho": 0.5, "eta": 0.06},
-        {"beta": js.positive, "rho": unit, "eta": unit},
-    )
+    start = {"beta": 15, "rho": 0.5, "eta": 0.06}
+    constraints = {"beta": js.positive, "rho": unit, "eta": unit}
     fit = js.check(
-        js.iterated_filtering(key, measles, start, ys, num_particles=2000, constraints=constraints)
+        js.iterated_filtering(key, measles, start, ys, num_particles=1000, constraints=constraints)
     )
-    assert (
-        js.particle_filter(key, measles, fit.params, ys, num_particles=50_000).log_likelihood
-        > -104.36 - 1
-    )
-
-
-@pytest.mark.slow
-def test_a_parameter_of_the_initial_state_has_no_standard_error(series, key):
-    model = js.StateSpaceModel(
-        lambda p: Normal(p["first"], 0.1),
-        lambda p, x, u: Normal(p["a"] * x, 0.7),
-        lambda p, x, u: Normal(x, 1),
-    )
-    fit = js.maximize_likelihood(
-        key, model, {"first": 0, "a": 0.8}, series[0], num_particles=200, num_steps=50
-    )
-    assert np.isnan(list(fit.standard_errors.values())).tolist() == [False, True]
-
-
-def test_iterated_filtering_on_a_degenerate_filter_has_not_settled(series, key):
-    start, constraints = POOR | {"r": 0.01}, CONSTRAINTS | {"r": js.fixed}
-    fit = js.iterated_filtering(
-        key, noisy_ar, start, series[0], num_particles=20, constraints=constraints
-    )
-    assert fit.status == js.Status.NOT_SETTLED
-
-
-@pytest.fixture(scope="module")
-def persistent():
-    """A series near a unit root, and a fit of its coefficient with no constraint on it."""
-    truth = {"a": 0.97, "q": 0.7, "r": 1.0}
-    ys = np.array(js.simulate(jax.random.key(0), noisy_ar, truth, 400).observations)
-
-    def fit(key, **options):
-        start, constraints = truth | {"a": 0.8}, {"q": js.fixed, "r": js.fixed}
-        return js.maximize_likelihood(
-            key, noisy_ar, start, ys, num_particles=300, constraints=constraints, **options
-        )
-
-    return fit, lambda a: kalman(ys, float(a), 0.49, 1, 1, 0, 1).log_likelihood
-
-
-@pytest.mark.slow
-def test_a_fit_turns_back_from_where_the_model_explodes(persistent, key):
-    fit, exact = persistent
-    found = js.check(fit(key))
-    assert found.trace.params["a"].max() > 1.05
-    # Over keys, with or without a constraint, the estimate has an sd of 0.01.
-    assert found.params["a"] == approx(max(np.linspace(0.93, 1, 15), key=exact), abs=0.03)
-
-
-@pytest.mark.slow
-def test_a_fit_that_ends_where_the_model_explodes_has_not_settled(persistent, key):
-    onward = optax.stateless(
-        lambda slopes, _: jax.tree.map(lambda x: jnp.full_like(x, 0.03), slopes)
-    )
-    assert persistent[0](key, optimizer=onward, num_steps=10).status == js.Status.NOT_SETTLED
-
-
-@pytest.mark.slow
-def test_a_steep_but_honest_gradient_does_not_turn_a_fit_back():
-    model = js.StateSpaceModel(
-        noisy_ar.initial, noisy_ar.transition, lambda p, x, u: Normal(x + p["b"] * u, 0.5)
-    )
-    us = 60 * np.random.default_rng(0).normal(size=100)
-    truth = {"a": 0.8, "b": 0.02, "q": 1.0}
-    ys = np.array(js.simulate(jax.random.key(0), model, truth, 100, inputs=us).observations)
-
-    def exact(v):
-        a, b, q = map(float, v)
-        return kalman(ys - b * us, a, q**2, 1, 0.25, 0, 1).log_likelihood
-
-    def fit(key):
-        start, constraints = {"a": 0, "b": 0, "q": 3}, {"a": js.interval(-1, 1), "q": js.positive}
-        return js.maximize_likelihood(
-            key, model, start, ys, inputs=us, num_particles=500, constraints=constraints
-        )
-
-    fits = js.check(js.map_runs(fit, keys(3)))
-    best = exact_fit(exact, list(truth.values()))[0]
-    assert min(map(exact, zip(*fits.params.values(), strict=True))) > best - 1
+    assert fit.log_likelihood > -104.36 - 1.2

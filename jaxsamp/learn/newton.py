@@ -1,0 +1,214 @@
+"""Newton's method on a noisy log-likelihood, which learns its own units and knows when to stop.
+
+Each round surveys the point, fits the frame to the information, and tries steps of several lengths.
+Once nothing is left to gain but noise, the rounds are averaged (Robbins and Monro, 1951).
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsamp._jax.random import Key, derive, fork
+from jaxsamp.core.constraints import FreeSpace
+from jaxsamp.core.matrices import apply, diagonal, product
+from jaxsamp.core.trees import PyTree, cast_like, is_finite, select, strongly_typed
+from jaxsamp.learn.information import Reading, Survey, Surveyor, in_frame, whitening
+from jaxsamp.learn.surface import Surface
+
+# No probe or step takes a logarithm further than this.
+_LONGEST = 1.5
+# Nor does a probe take another parameter further than this, in units of its start.
+_FURTHEST = 1e8
+# A frame fits if the information in it is within this factor of the identity.
+_MISFIT = 5
+_FIRST_FRAME, _MOST_GROWTH, _MOST_SHRINKAGE = 0.1, 10, 30
+_MOST_BLUR = 0.06
+_JUDGING_ROUNDS = 16
+_SHORTER, _LONGER = (1 / 16, 1 / 4, 3), (4, 32, 256)
+
+
+class Search(NamedTuple):
+    """Where a search stands."""
+
+    point: jax.Array
+    """Where the last round took its `reading`."""
+    reading: Reading
+    target: jax.Array
+    """Where the next will."""
+    frame: jax.Array
+    survey: Survey
+    """The mean of the quiet rounds' surveys, or else the last, in the coordinates of `frame`."""
+    num_quiet: Any
+    """How many rounds in a row have found nothing to gain."""
+    fits: Any
+    """Whether the last round's frame fitted the information."""
+    shortfall: jax.Array
+    """How far below the maximum the noise is expected to have left the point."""
+
+    @property
+    def noise(self) -> jax.Array:
+        """The sd of one estimate of the log-likelihood."""
+        return jnp.sqrt(self.survey.variance.sum())
+
+    def has_settled(self, tolerance: float) -> jax.Array:
+        """Whether the point is at a maximum, to within about `tolerance`."""
+        return (self.num_quiet >= 2) & (self.shortfall < tolerance)
+
+    def is_done(self, tolerance: float) -> jax.Array:
+        """Whether it has settled, and the information is known well enough."""
+        return self.has_settled(tolerance) & (self.survey.blur < _MOST_BLUR)
+
+
+def begin(surface: Surface, point: jax.Array) -> Search:
+    """A search that knows nothing yet."""
+    frame = _FIRST_FRAME * surface.by_series(FreeSpace.units)[..., None] * jnp.eye(point.shape[1])
+    zeros, zero = jnp.zeros_like(point), jnp.zeros((), point.dtype)
+    reading = Reading(zero - jnp.inf, zero, jnp.zeros((), jnp.int32))
+    survey = Survey(zeros, 0 * frame, zeros, zeros[:, 0], zeros[0] + 1, zero)
+    return strongly_typed(Search(point, reading, point, frame, survey, 0, False, zero + jnp.inf))
+
+
+def improve(
+    key: Key,
+    surface: Surface,
+    surveyor: Surveyor,
+    old: Search,
+    tolerance: Any,
+    moves: bool = True,
+) -> Search:
+    """One round. Unless it `moves`, it only judges the point."""
+    survey_key, line_key = fork(key, 2)
+    point = target = old.target
+    reading, fresh = surveyor(survey_key, surface, point, old.frame)
+    weight = 1 / jnp.maximum(old.num_quiet, 1)
+    reach = jnp.where(old.num_quiet > 0, old.survey.reach, fresh.reach)
+    mean = jax.tree.map(lambda a, b: (1 - weight) * a + weight * b, old.survey, fresh)
+
+    # After this change of frame, the unit is a standard error.
+    damped = mean.information / reach / reach[:, None] + _damping(surface, old.frame)
+    change, eigenvalues = whitening(surface, damped, _length)
+    change /= reach[:, None]
+    is_near_one = ((eigenvalues > 1 / _MISFIT) & (eigenvalues < _MISFIT)).all(1)
+    fits = is_near_one[0] & (is_near_one[1:].mean() > 0.9)
+
+    def slope(survey: Survey) -> jax.Array:
+        return surface.pool(apply(change.mT, survey.slope))
+
+    gain = surface.total(slope(mean) ** 2) / 2
+    by_chance = apply(change.mT**2, mean.slope_variance).sum() / 2
+    allowance = 2 * weight * by_chance * (1 + 3 * (2 / surface.space.size) ** 0.5)
+    is_quiet = fits & (gain < tolerance + allowance)
+    if moves:
+        step, noise = apply(product(old.frame, change), slope(fresh)), mean.variance.sum() ** 0.5
+        target, found = _line_search(line_key, surface, point, step, weight, noise)
+        is_quiet &= found < 2 * tolerance + 5 * noise
+
+    change *= reach
+    change *= jnp.maximum(1 / (_MOST_SHRINKAGE * jnp.abs(diagonal(change))), 1)[:, None]
+    mean = mean._replace(
+        slope=apply(change.mT, mean.slope),
+        slope_variance=apply(change.mT**2, mean.slope_variance),
+        information=in_frame(mean.information, change),
+        reach=reach,
+        blur=jnp.hypot((1 - weight) * old.survey.blur, weight * fresh.blur),
+    )
+    count, frame = jnp.where(is_quiet, old.num_quiet + 1, 0), product(old.frame, change)
+    shortfall = by_chance / jnp.maximum(old.num_quiet - 1, 1)
+    new = Search(point, reading, target, frame, mean, count, fits, shortfall)
+    stuck = old._replace(point=point, reading=reading, num_quiet=0, fits=False)
+    return cast_like(select((reading.status == 0) & is_finite((frame, mean)), new, stuck), old)
+
+
+def second_look(
+    surface: Surface, search: Search, first: Search, tolerance: float
+) -> tuple[Search, Search]:
+    """The search, and its first end. That is blank unless the search has been sent back from it.
+
+    While a mean is far off, a variance or a coefficient may run to the edge of its range, where its
+    logarithm has no slope to come back by. So such a parameter is started once more.
+    """
+    start = surface.point(surface.space.position)
+    is_flat = jnp.linalg.norm(search.frame, axis=-1) > _LONGEST / 2
+    is_stranded = surface.is_bent & is_flat & (jnp.abs(search.point - start) > _LONGEST)
+    is_due = search.is_done(tolerance) & is_stranded.any() & (first.num_quiet == 0)
+    again = search._replace(target=jnp.where(is_stranded, start, search.point), num_quiet=0)
+    return select(is_due, (again, search), (search, first))
+
+
+def better(search: Search, first: Search, tolerance: float) -> Search:
+    """The higher of a search's two ends. It has not settled if its second look was cut short."""
+    is_worse = (first.num_quiet > 0) & (search.reading.value < first.reading.value - first.noise)
+    first = first._replace(num_quiet=jnp.where(search.has_settled(tolerance), first.num_quiet, 0))
+    return select(is_worse, first, search)
+
+
+def repeat(
+    key: Key,
+    round_of: Callable[[Key, Search], Search],
+    search: Search,
+    goes_on: Callable[[Search], jax.Array],
+    most: jax.Array | int,
+) -> Search:
+    """One round, and more for as long as the search `goes_on`, up to `most` in all."""
+
+    def is_due(state: tuple[jax.Array, Search]) -> jax.Array:
+        number, search = state
+        return (number < most) & ((number == 0) | (goes_on(search) & (search.reading.status == 0)))
+
+    def one(state: tuple[jax.Array, Search]) -> tuple[jax.Array, Search]:
+        return state[0] + 1, round_of(derive(key, state[0]), state[1])
+
+    return lax.while_loop(is_due, one, (jnp.zeros((), int), search))[1]
+
+
+def judge(
+    key: Key, surface: Surface, surveyor: Surveyor, params: PyTree, tolerance: float
+) -> Search:
+    """Survey where another method has ended, until the frame fits and the verdict is clear."""
+
+    def round_of(key: Key, search: Search) -> Search:
+        return improve(key, surface, surveyor, search, tolerance, moves=False)
+
+    def is_unclear(search: Search) -> jax.Array:
+        return ~search.is_done(tolerance)
+
+    return repeat(key, round_of, begin(surface, surface.point(params)), is_unclear, _JUDGING_ROUNDS)
+
+
+def _length(eigenvalues: jax.Array) -> jax.Array:
+    """Along a direction that curves upward, the step still climbs."""
+    return jnp.minimum(jnp.abs(eigenvalues) ** -0.5, _MOST_GROWTH)
+
+
+def _damping(surface: Surface, frame: jax.Array) -> jax.Array:
+    """A little curvature, which keeps the frame finite along a direction that has none."""
+    # Rounding sets a floor, beside each parameter's information when the others are held.
+    lengths = jnp.abs(frame).max(-1, keepdims=True)
+    unit = frame / lengths
+    floor = jnp.finfo(frame.dtype).eps * jnp.square(jnp.linalg.inv(unit)).sum(1)[..., None]
+    shares = surface.pool(jnp.ones_like(frame[..., 0]))[..., None]
+    limits = jnp.where(surface.is_bent, _LONGEST, _FURTHEST * surface.by_series(FreeSpace.units))
+    return product(unit.mT, (floor + (lengths / limits[..., None]) ** 2) * unit / shares)
+
+
+def _line_search(
+    key: Key,
+    surface: Surface,
+    point: jax.Array,
+    step: jax.Array,
+    weight: jax.Array,
+    noise: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """`weight` times the step, unless another length is clearly better, and the most gained."""
+    limits = jnp.where(surface.is_bent, _LONGEST, jnp.inf)
+    short = step / jnp.maximum(jnp.abs(step / limits).max(), 1)
+    steps = [*(x * short for x in (weight, 0, *_SHORTER)), step, 8 * step]
+    # Logarithms stay out of the longest steps, which would carry them off to where all is flat.
+    steps += [jnp.where(surface.is_bent, 0, x * step) for x in _LONGER]
+    points = point + jnp.clip(jnp.stack(steps), -limits, limits)
+    values = surface.values(derive(key, jnp.zeros(len(points), int)), points).sum(1)
+    best = jnp.argmax(values.at[0].add(2.5 * noise))
+    return points[jnp.where(values[best] > -jnp.inf, best, 1)], values.max() - values[1]
