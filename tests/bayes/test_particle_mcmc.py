@@ -2,10 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import jaxsamp as js
-from jaxsamp.distributions import Beta, Custom, Gamma, Normal, Uniform
+from jaxsamp.distributions import Beta, Gamma, Normal, Uniform
+from tests.bayes.shared import simulator
 from tests.exact import assert_mean, assert_posterior, kalman
 from tests.models import (
     GAPPED,
@@ -22,29 +23,67 @@ YS, INPUTS = np.r_[GAPPED, 1.0, -0.5], np.r_[U, -1.0, 0.0]
 log_prior = Normal(0, 1).log_prob
 
 
+GRID = np.linspace(-4, 4, 401)
+
+
 @pytest.fixture(scope="module")
-def moments():
-    """The first two posterior moments of the coefficient, by quadrature."""
-    grid = np.linspace(-4, 4, 401)
-    weights = np.exp([linear_exact(a, YS, INPUTS).log_likelihood for a in grid]) * stats.norm.pdf(
-        grid
-    )
-    return weights @ np.stack([grid, grid**2], 1) / weights.sum()
+def quadrature():
+    """The Kalman filter at each value of the coefficient, and the posterior weights of those."""
+    filters = [linear_exact(a, YS, INPUTS) for a in GRID]
+    return filters, special.softmax([f.log_likelihood for f in filters] + stats.norm.logpdf(GRID))
+
+
+@pytest.fixture(scope="module")
+def moments(quadrature):
+    """The first two posterior moments of the coefficient."""
+    return quadrature[1] @ np.stack([GRID, GRID**2], 1)
 
 
 def assert_moments(draws, moments):
     assert_mean(np.stack([draws, draws**2], -1).mean(1), moments, error=0.009)
 
 
-@pytest.mark.parametrize(
-    "options", [{"num_particles": 10}, {"num_particles": 3, "proposal": linear_guide}]
-)
 @pytest.mark.slow
-def test_pmmh_is_exact_with_few_particles(options, moments, key):
-    kernel = js.pmmh(linear, YS, log_prior, inputs=INPUTS, **options)
+def test_pmmh_is_exact_with_few_particles(moments, key):
+    kernel = js.pmmh(linear, YS, log_prior, inputs=INPUTS, num_particles=3, proposal=linear_guide)
     run = js.check(js.run_chains(key, kernel, 0, num_samples=4000, num_chains=64))
     assert_moments(run.samples, moments)
     assert run.final.states.tuning.factor[0, 0] > 0.2
+
+
+@pytest.mark.parametrize(("model", "size"), [(simulator, 20), (linear, 4)])
+@pytest.mark.slow
+def test_pmmh_keeps_paths_that_go_with_their_parameters(model, size, quadrature, moments, key):
+    kernel = js.pmmh(model, YS, log_prior, inputs=INPUTS, num_particles=size, keep_path=True)
+    run = js.check(js.run_chains(key, kernel, 0, num_samples=4000, num_chains=64))
+    a, (initial, states) = run.samples["params"], run.samples["path"]
+    assert initial.shape == (64, 4000) and np.all(run.final.position["path"][0] == initial[:, -1])
+    assert_moments(a, moments)
+    filters, weights = quadrature
+    means, variances = np.moveaxis([f.smoothed for f in filters], 1, 0)
+    assert_mean(states.mean(1), weights @ means, error=0.01)
+    assert_mean((states**2).mean(1), weights @ (means**2 + variances), error=0.02)
+    assert_mean((a[..., None] * states).mean(1), (weights * GRID) @ means, error=0.01)
+    if model is simulator:
+        again = js.run_chains(key, kernel, run.final, num_samples=1)
+        has_stayed = again.samples["params"][:, 0] == a[:, -1]
+        assert np.all(has_stayed == (again.samples["path"][0][:, 0] == initial[:, -1]))
+
+
+@pytest.mark.slow
+def test_pmmh_on_a_panel(key):
+    panel = js.Panel([YS, YS[:3]], [INPUTS, -INPUTS[:3]])
+    logs = [
+        linear_exact(a, YS, INPUTS).log_likelihood
+        + linear_exact(a, YS[:3], -INPUTS[:3]).log_likelihood
+        for a in GRID
+    ]
+    weights = special.softmax(logs + stats.norm.logpdf(GRID))
+    kernel = js.pmmh(simulator, panel, log_prior, num_particles=200, step_size=0.7)
+    run = js.check(js.run_chains(key, kernel, 0, num_samples=2000, num_chains=32, num_warmup=100))
+    assert_mean(run.samples.mean(1), weights @ GRID, error=0.015)
+    with pytest.raises(ValueError, match="one series"):
+        js.pmmh(simulator, panel, log_prior, num_particles=200, keep_path=True)
 
 
 @pytest.mark.parametrize("options", [{}, {"proposal": linear_guide}, {"ess_threshold": 0.6}])
@@ -104,12 +143,11 @@ def test_pmmh_rejects_no_support_and_reports_nan(key):
 
 
 def test_mistakes():
-    simulator = js.StateSpaceModel(
-        linear.initial, lambda p, x, u: Custom(jax.random.normal), linear.observation
-    )
-    kernel = js.gibbs({"path": js.path_update(simulator, YS, num_particles=5)})
+    kernel = js.gibbs({"path": js.path_update(simulator, YS, inputs=INPUTS, num_particles=5)})
     with pytest.raises(TypeError, match="transition's density"):
-        js.run_chains(jax.random.key(0), kernel, {"path": (0, np.zeros(5))}, num_samples=1)
+        js.run_chains(
+            jax.random.key(0), kernel, {"params": 0.5, "path": (0, np.zeros(5))}, num_samples=1
+        )
     with pytest.raises(ValueError, match="2 particles"):
         js.path_update(linear, YS, num_particles=1)
 
@@ -132,10 +170,13 @@ def test_pound_dollar_by_pmmh(reference, key):
         volatility,
         pound_dollar(reference),
         volatility_prior,
-        num_particles=300,
+        num_particles=16,
         constraints=VOLATILITY_CONSTRAINTS,
     )
-    assert_posterior(js.run_chains(key, kernel, START, num_samples=1500, num_warmup=400), MEANS)
+    run = js.run_chains(key, kernel, START, num_samples=1500)
+    assert_posterior(run, MEANS)
+    # A random walk, even on the exact likelihood, gives under 600.
+    assert min(run.summary().ess.values()) > 900
 
 
 @pytest.mark.slow
@@ -172,7 +213,7 @@ def test_pmmh_in_gibbs_follows_its_prior(moments, key):
             "centre": lambda p: Normal(0.64 * p["a"], 0.48),
             "a": js.mcmc_update(
                 lambda prior: js.pmmh(
-                    linear, YS, prior, inputs=INPUTS, num_particles=10, step_size=0.5
+                    simulator, YS, prior, inputs=INPUTS, num_particles=20, step_size=0.5
                 ),
                 joint,
             ),
@@ -185,7 +226,9 @@ def test_pmmh_in_gibbs_follows_its_prior(moments, key):
 @pytest.mark.slow
 def test_pmmh_resumes_on_longer_data(key):
     short, long = (
-        js.pmmh(linear, ys, log_prior, num_particles=200, step_size=0.2)
+        js.pmmh(
+            simulator, ys, log_prior, inputs=np.zeros(len(ys)), num_particles=200, step_size=0.2
+        )
         for ys in (YS, np.tile(YS, 8))
     )
     first = js.run_chains(key, short, 0, num_samples=1, num_warmup=50)

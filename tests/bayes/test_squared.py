@@ -8,21 +8,15 @@ from scipy import special, stats
 
 import jaxsamp as js
 from jaxsamp.bayes.squared import smc_squared
-from jaxsamp.distributions import Beta, Custom, Gamma, Normal
-from tests.bayes.stated import assert_stated
+from jaxsamp.distributions import Beta, Gamma, Normal
+from tests.bayes.shared import assert_stated, simulator
 from tests.exact import approx, keys
-from tests.models import linear, linear_exact, pound_dollar, volatility
+from tests.models import linear_exact, pound_dollar, volatility
 
 RNG = np.random.default_rng(0)
 INPUTS = RNG.normal(size=40)
 YS = np.convolve(INPUTS + RNG.normal(size=40), 0.7 ** np.arange(40))[:40] + RNG.normal(0, 0.5, 40)
 YS[[3, 20, 21]] = np.nan
-
-simulator = js.StateSpaceModel(
-    linear.initial,
-    lambda a, x, u: Custom(lambda key: a * x + u + jax.random.normal(key)),
-    linear.observation,
-)
 
 
 def exact(num_rows=40):

@@ -13,7 +13,7 @@ import jaxsamp as js
 from benchmarks.evidence import regression, two_modes
 from jaxsamp.bayes.tempered import tempered_smc
 from jaxsamp.distributions import Categorical, Custom, Exponential, Gamma, Normal, Poisson
-from tests.bayes.stated import assert_stated
+from tests.bayes.shared import assert_stated
 from tests.exact import approx, assert_mean, compilations, keys, output_of, python
 
 

@@ -1,9 +1,20 @@
-"""A check of estimates against the errors that they state."""
+"""What the tests of the Bayesian methods share."""
 
+import jax
 import numpy as np
 from scipy import stats
 
+import jaxsamp as js
+from jaxsamp.distributions import Custom
 from tests.exact import assert_mean
+from tests.models import linear
+
+# `linear`, with nothing by which a filter could look ahead or be exact.
+simulator = js.StateSpaceModel(
+    linear.initial,
+    lambda a, x, u: Custom(lambda key: a * x + u + jax.random.normal(key)),
+    linear.observation,
+)
 
 
 def assert_stated(values, errors, expected, error):
