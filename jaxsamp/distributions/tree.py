@@ -109,7 +109,7 @@ def sample(key: Key, distribution: PyTree) -> PyTree:
 def sample_unweighted(key: Key, distribution: PyTree) -> PyTree:
     """`sample` where there is no weight to carry a score term, so that needing one raises."""
     drawn = sample(key, distribution)
-    rough = [part for part in split(distribution)[0] if not _is_pathwise(part)]
+    rough = [part for part in split(distribution)[0] if not is_pathwise(part)]
     captured = Program(lambda: [_ask(part, "sample", jax.random.key(0)) for part in rough]).captured
     return refuse_gradient(drawn, captured, _NO_PATHWISE)
 
@@ -176,28 +176,28 @@ def _draw(distribution: PyTree, noise: list[Any]) -> PyTree:
         )
         if (valid := _through_tape(validity, part)) is not None:
             drawn = only_where(valid.all(), drawn)
-        return drawn if _is_pathwise(part) else lax.stop_gradient(drawn)
+        return drawn if is_pathwise(part) else lax.stop_gradient(drawn)
 
     parts, structure = split(distribution)
     return jax.tree.unflatten(structure, [draw(*pair) for pair in zip(parts, noise, strict=True)])
 
 
-def _is_pathwise(part: Any) -> bool:
+def is_pathwise(part: Any) -> bool:
+    """Whether a derivative passes through a draw from one part."""
     return not is_distribution(part) or _attribute(part, "has_rsample")
 
 
 def score_term(distribution: PyTree, draw: PyTree) -> Any:
     """Zero, with the derivative that the parts with no `has_rsample` leave out of a draw."""
+    scored = [(x, value) for x, value in pair(distribution, draw, "A draw") if not is_pathwise(x)]
+    return sum(score_of(x, value) for x, value in scored if has_density(x))
 
-    def of_part(part: Any, value: PyTree) -> jax.Array:
-        # Whole numbers held as floats are counts, whose support cannot slide past them.
-        fractions = [(x != jnp.round(x)).any() for x in jax.tree.leaves(value) if is_float(x)]
-        return score(
-            lambda: terms(part, value).sum(), bool(fractions) and jnp.array(fractions).any()
-        )
 
-    scored = [(x, value) for x, value in pair(distribution, draw, "A draw") if not _is_pathwise(x)]
-    return sum(of_part(x, value) for x, value in scored if has_density(x))
+def score_of(part: Any, value: PyTree) -> jax.Array:
+    """Zero, with the derivative of one part's log density at a draw."""
+    # Whole numbers held as floats are counts, whose support cannot slide past them.
+    fractions = [(x != jnp.round(x)).any() for x in jax.tree.leaves(value) if is_float(x)]
+    return score(lambda: terms(part, value).sum(), bool(fractions) and jnp.array(fractions).any())
 
 
 def log_prob(distribution: PyTree, value: PyTree, name: str = "The value") -> jax.Array:

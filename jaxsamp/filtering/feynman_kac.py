@@ -1,7 +1,9 @@
 """A state-space model as the engine runs it: the bootstrap filter, or one guided by a proposal."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ from jaxsamp.core.trees import PyTree, cast_like, is_float, is_invalid
 from jaxsamp.distributions import Custom, tree
 from jaxsamp.filtering.model import StateSpaceModel, as_state
 from jaxsamp.filtering.observations import Row, observation_log_prob
+from jaxsamp.filtering.scores import Drawn, by_least_noise, by_score_alone
 from jaxsamp.smc.engine import Cloud, FeynmanKac
 from jaxsamp.weights.logspace import equal_weights, flag_invalid
 
@@ -34,6 +37,18 @@ class Filtering(FeynmanKac):
     params: PyTree
     proposal: Callable[..., PyTree] | None
     num_particles: int
+    jump_guard: jax.Array | None = dataclasses.field(default=None, kw_only=True)
+    """If a density can jump as the state moves: zero, with a derivative that refuses what it must."""
+
+    @property
+    def is_bootstrap(self) -> Any:
+        """Whether the particles are drawn from the transition."""
+        return self.proposal is None
+
+    def specimen(self, inputs: PyTree) -> PyTree:
+        """Some state. `inputs` is any one row."""
+        state = tree.sample(jax.random.key(0), self.model.initial(self.params))
+        return as_state(self.model, self.params, state, inputs)
 
     def states(self, particles: PyTree) -> PyTree:
         """The state that each particle stands for."""
@@ -45,22 +60,38 @@ class Filtering(FeynmanKac):
 
     def start(self, key: Key, inputs: PyTree) -> Cloud:
         """Draw the initial particles. `inputs` is any one row."""
+        particles, scores = self.draw_first(key, inputs)
+        return Cloud(particles, equal_weights(scores, is_invalid(particles)))
 
-        def weigh(_: None, initial: PyTree, state: PyTree) -> tuple[PyTree, jax.Array, jax.Array]:
-            score = jnp.zeros(()) + tree.score_term(initial, state)
-            state = as_state(self.model, self.params, state, inputs)
-            return state, score, is_invalid(state)
-
-        particles, scores, invalid = tree.sample_each(
-            key, lambda _: self.model.initial(self.params), None, self.num_particles, weigh
+    def draw_first(self, key: Key, inputs: PyTree) -> Drawn:
+        """Initial states, and the logs of the initial density over what they were drawn from."""
+        drawn = self.propose_first(key, inputs)
+        return (
+            drawn
+            if self.jump_guard is None
+            else by_score_alone(key, self.initial, (None, None), drawn)
         )
-        return Cloud(particles, equal_weights(scores, invalid.any()))
 
-    def move_weighted(
-        self, key: Key, row: Row, parents: PyTree, log_weights: jax.Array
-    ) -> tuple[PyTree, jax.Array]:
-        states, log_ratios = self.propose(key, row, parents)
+    def propose_first(self, key: Key, inputs: PyTree) -> Drawn:
+        def weigh(_: None, initial: PyTree, state: PyTree) -> Drawn:
+            score = jnp.zeros(()) + tree.score_term(initial, state)
+            return as_state(self.model, self.params, state, inputs), score
+
+        return tree.sample_each(key, self.initial, None, self.num_particles, weigh)
+
+    def move_weighted(self, key: Key, row: Row, parents: PyTree, log_weights: jax.Array) -> Drawn:
+        states, log_ratios = self.draw_next(key, row, parents, log_weights)
         return states, self.weigh(row, states, log_ratios)
+
+    def draw_next(self, key: Key, row: Row, parents: PyTree, log_weights: jax.Array) -> Drawn:
+        """`propose`, with the derivative that suits the model."""
+        drawn, make = self.propose(key, row, parents), functools.partial(self.transition, row)
+        if self.jump_guard is not None:
+            states, log_ratios = by_score_alone(key, make, (parents, log_weights), drawn)
+            return states, log_ratios + self.jump_guard
+        if self.proposal is not None:  # whose own parameters are tuned through its draws
+            return drawn
+        return by_least_noise(key, make, (parents, log_weights), drawn, self.is_bootstrap)
 
     def propose(self, key: Key, row: Row, parents: PyTree) -> tuple[PyTree, jax.Array]:
         """A state from each parent, and the log of the transition over what it was drawn from."""
@@ -96,13 +127,17 @@ class Filtering(FeynmanKac):
         def one(state: PyTree, log_ratio: jax.Array) -> jax.Array:
             distribution = self.model.observation(self.params, state, row.inputs)
             fit, lossy = observation_log_prob(distribution, row)
-            fit = _guard_jumps(fit, distribution, "an observation")
-            if any(isinstance(part, Custom) for part in tree.split(distribution)[0]):
-                fit = _void_at_edges(fit, state, self.params)
+            if self.jump_guard is None:
+                fit = _guard_bounds(fit, distribution, "an observation")
+                if any(isinstance(part, Custom) for part in tree.split(distribution)[0]):
+                    fit = _void_at_edges(fit, state, self.params)
             causes = {Status.PARTLY_MISSING: lossy, Status.INVALID_DRAW: is_invalid(state)}
             return jnp.where(log_ratio == -jnp.inf, -jnp.inf, flag_invalid(log_ratio + fit, causes))
 
         return fast_vmap(one, self.num_particles, states, log_ratios)
+
+    def initial(self, _: None = None) -> PyTree:
+        return self.model.initial(self.params)
 
     def transition(self, row: Row, parent: PyTree) -> PyTree:
         return self.model.transition(self.params, parent, row.inputs)
@@ -118,13 +153,13 @@ def _log_ratio(transition: PyTree, proposal: PyTree, state: PyTree) -> jax.Array
             raise TypeError(f"A guided filter needs the density of the {name}, which has none.")
     prior = tree.log_prob(transition, state, "A draw from the proposal")
     noisy = [part for part in tree.split(transition)[0] if tree.is_distribution(part)]
-    prior = _guard_jumps(prior, noisy, "a transition that has a proposal") if noisy else prior
+    prior = _guard_bounds(prior, noisy, "a transition that has a proposal") if noisy else prior
     prior = _void_at_edges(prior, state, None)
     prior = jnp.where(tree.ranks_differ(proposal, transition), jnp.nan, prior)
     return jnp.where(prior == -jnp.inf, prior, prior - tree.log_prob(proposal, state))
 
 
-def _guard_jumps(log_prob: jax.Array, distribution: PyTree, name: str) -> jax.Array:
+def _guard_bounds(log_prob: jax.Array, distribution: PyTree, name: str) -> jax.Array:
     """Refuse a derivative that would miss the movement of a density's declared bounds."""
     bounds = list(map(tree.bounds, tree.split(distribution)[0]))
     return refuse_gradient(log_prob, bounds, _MOVING_BOUNDS.format(name))

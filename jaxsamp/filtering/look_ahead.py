@@ -24,7 +24,6 @@ from jaxsamp.core.trees import PyTree, first_row, is_finite, select
 from jaxsamp.distributions import tree
 from jaxsamp.distributions.gaussian import Coordinates, as_normal, by_leaf
 from jaxsamp.filtering.feynman_kac import Filtering
-from jaxsamp.filtering.model import as_state
 from jaxsamp.filtering.observations import Row
 from jaxsamp.filtering.twist import (
     Quadratic,
@@ -89,14 +88,14 @@ def twisted(plain: Filtering, smoother: Smoother, twist: Twist, on: Any) -> tupl
     first, later = first_row(twist), jax.tree.map(lambda x: x[1:], twist)
     strength = jnp.asarray(on, twist.here.centre.dtype)
     given = plain.model, plain.params, None, plain.num_particles
-    return Twisted(*given, smoother.coordinates, first, strength), smoother.rows._replace(
-        twist=later
-    )
+    return Twisted(
+        *given, smoother.coordinates, first, strength, jump_guard=plain.jump_guard
+    ), smoother.rows._replace(twist=later)
 
 
 def _smoother(plain: Filtering, rows: Row, active: jax.Array) -> Smoother | None:
     model, params, inputs = plain.model, plain.params, first_row(rows.inputs)
-    state = as_state(model, params, tree.sample(jax.random.key(0), model.initial(params)), inputs)
+    state = plain.specimen(inputs)
     moved = model.transition(params, state, inputs)
     chosen = [x is not None for x in by_leaf(moved, state)]
     coordinates = Coordinates(state, chosen)

@@ -26,6 +26,11 @@ from jaxsamp.smc.selection import Resampling
 from jaxsamp.weights.logspace import failure_mark, normalize
 from jaxsamp.weights.sample import WeightedSample
 
+_NO_HESSIAN = (
+    "A particle filter has only a first derivative. For standard errors, use maximize_likelihood; "
+    "for a Hessian, take differences of jax.grad of log_likelihood, averaged over several keys."
+)
+
 
 class FilterState(Struct):
     """Where a filter stopped. Pass it as `start` to go on."""
@@ -92,7 +97,7 @@ def estimate_likelihood(
         likelihood = _scan(key, model, settings.resampling, rows, {}, None, num_rows)[0]
         return likelihood, likelihood.status == 0
 
-    return zero_gradient_on_failure(attempt)
+    return zero_gradient_on_failure(attempt, _NO_HESSIAN)
 
 
 @compiled
@@ -135,7 +140,7 @@ def run_filter(
         result = _as_result(model, rows, likelihood, run, start, num_rows)
         return (result, run.carries["monitor"].of_call), likelihood.status == 0
 
-    return zero_gradient_on_failure(attempt)
+    return zero_gradient_on_failure(attempt, _NO_HESSIAN)
 
 
 def _active(rows: PyTree, num_rows: jax.Array | None) -> jax.Array:

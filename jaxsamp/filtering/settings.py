@@ -10,8 +10,9 @@ from jaxsamp._jax.user_code import as_optional_function
 from jaxsamp.core.arrays import as_count
 from jaxsamp.core.hints import require_arguments
 from jaxsamp.core.struct import Struct, static
-from jaxsamp.core.trees import PyTree
+from jaxsamp.core.trees import PyTree, first_row
 from jaxsamp.filtering.feynman_kac import Filtering
+from jaxsamp.filtering.jumps import guard_jumps
 from jaxsamp.filtering.look_ahead import look_ahead
 from jaxsamp.filtering.model import StateSpaceModel
 from jaxsamp.filtering.observations import Row
@@ -35,9 +36,12 @@ class Filter(Struct):
         self, key: Key, params: PyTree, rows: Row, active: jax.Array
     ) -> tuple[Filtering, Row]:
         """The Feynman-Kac model for these rows, and the rows as it takes them."""
-        if not self.looks_ahead:
-            return self.at(params), rows
-        return look_ahead(key, self.at(params), self.resampling, rows, active)
+        model = guard_jumps(self.at(params), first_row(rows))
+        return (
+            look_ahead(key, model, self.resampling, rows, active)
+            if self.looks_ahead
+            else (model, rows)
+        )
 
     def looking_ahead(self) -> "Filter":
         """The settings that let later rows guide the particles, unless a proposal does."""

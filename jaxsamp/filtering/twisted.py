@@ -40,6 +40,10 @@ class Twisted(Filtering):
     """1, or 0 for the bootstrap filter."""
     bias: Any = 0.0
 
+    @property
+    def is_bootstrap(self) -> Any:
+        return self.strength == 0
+
     def states(self, particles: Hopeful) -> PyTree:
         return particles.state
 
@@ -47,18 +51,19 @@ class Twisted(Filtering):
         return particles.credit
 
     def start(self, key: Key, inputs: PyTree) -> Cloud:
-        states, plain = super().start(derive(key, 0, 1), inputs)
-        states, log_ratios = self._redraw(
-            key, self.first, lambda _: self.model.initial(self.params), None, states
-        )
-        log_ratios += plain.log_weights
+        states, log_ratios = self.draw_first(key, inputs)
         credits = self._credits(self.first, states)
         # The first row's weights are to hold the mean of these, and the derivative of each.
         weights = normalize(lax.stop_gradient(log_ratios + credits))
-        is_broken = plain.is_invalid | (weights.status != 0) | is_invalid(states)
+        is_broken = (weights.status != 0) | is_invalid(states)
         weights = weights._replace(log_weights=log_ratios + credits)
         weights = select(is_broken, equal_weights(jnp.zeros_like(credits), is_broken), weights)
         return Cloud(Hopeful(states, credits - lax.stop_gradient(weights.log_mean)), weights)
+
+    def propose_first(self, key: Key, inputs: PyTree) -> tuple[PyTree, jax.Array]:
+        states, scores = super().propose_first(derive(key, 0, 1), inputs)
+        states, log_ratios = self._redraw(key, self.first, self.initial, None, states)
+        return states, scores + log_ratios
 
     def propose(self, key: Key, row: Row, parents: PyTree) -> tuple[PyTree, jax.Array]:
         states, scores = super().propose(derive(key, 0, 1), row, parents)
