@@ -22,6 +22,7 @@ from jaxsamp.direct.tabulated import quantile_from_log_density
 from jaxsamp.distributions import Distribution
 from jaxsamp.filtering.filter import particle_filter
 from jaxsamp.filtering.likelihood import LogLikelihood, log_likelihood
+from jaxsamp.filtering.marginal import marginalize
 from jaxsamp.filtering.model import Simulation, StateSpaceModel, simulate
 from jaxsamp.filtering.panel import Panel
 from jaxsamp.filtering.run import FilterResult, FilterState
@@ -83,6 +84,7 @@ __all__ = [
     "iterated_filtering",
     "log_likelihood",
     "map_runs",
+    "marginalize",
     "maximize_likelihood",
     "mcmc_update",
     "metropolis",

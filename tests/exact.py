@@ -77,6 +77,30 @@ def forward(first, moves, likelihoods):
     return total, np.array(rows)
 
 
+def on_grid(points, first, move, fits):
+    """The log-likelihood of a scalar state, and its smoothed means, by a filter on an even grid.
+
+    `first(x)`, `move(t, x, later)` and `fits[t]` are densities, the last at the `points`.
+    """
+    width = points[1] - points[0]
+    belief, total, kept = first(points) * width, 0.0, []
+    for t, fit in enumerate(fits):
+        moves = move(t, points[:, None], points) * width
+        belief = belief @ moves * fit
+        total += np.log(belief.sum())
+        kept.append((belief := belief / belief.sum(), moves, fit))
+    later, means = np.ones_like(points), []
+    for belief, moves, fit in reversed(kept):
+        means.append((belief * later) @ points / (belief @ later))
+        later = moves @ (fit * later)
+        later /= later.max()
+    return total, np.array(means[::-1])
+
+
+def pdf(x, loc, scale):
+    return np.exp(-0.5 * ((x - loc) / scale) ** 2) / scale / np.sqrt(2 * np.pi)
+
+
 def python(code, *args, **options):
     """Start a fresh interpreter on some code."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]

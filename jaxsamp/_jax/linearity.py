@@ -1,7 +1,8 @@
 """Whether a function is affine, read from its operations. Probes would pass `abs` and `clip`."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -10,7 +11,8 @@ from jaxsamp._jax.programs import Program
 from jaxsamp.core.trees import PyTree, is_float
 
 
-class Degree(NamedTuple):
+@dataclasses.dataclass(frozen=True, order=True)
+class Degree:
     """How an array depends on the argument: not at all, affinely, or in some other way."""
 
     level: int

@@ -31,7 +31,7 @@ def tidy_factor(matrix: jax.Array) -> jax.Array:
     """The lower triangle of a matrix, rotated if need be to leave zeros under a zero pivot."""
     factor = jnp.tril(matrix)
     untidy = ((diagonal(factor) == 0)[..., None, :] & (factor != 0)).any((-2, -1))
-    return _mended(untidy, factor, lambda: _triangular(factor))
+    return _mended(untidy, factor, lambda: triangular(factor))
 
 
 @jax.jit
@@ -40,7 +40,7 @@ def masked_factor(factor: jax.Array, seen: jax.Array) -> jax.Array:
     rows = jnp.where(seen[..., None], factor, 0)
     unseen = jnp.eye(seen.shape[-1], dtype=factor.dtype) * ~seen[..., None]
     root = jnp.concatenate(jnp.broadcast_arrays(rows, unseen), -1)
-    return _mended(~seen.all(-1), rows, lambda: _triangular(root))
+    return _mended(~seen.all(-1), rows, lambda: triangular(root))
 
 
 def _mended(needed: jax.Array, factor: jax.Array, mend: Callable[[], jax.Array]) -> jax.Array:
@@ -70,15 +70,15 @@ def _cholesky_slope(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.custom_jvp
-def _triangular(root: jax.Array) -> jax.Array:
+def triangular(root: jax.Array) -> jax.Array:
     """The factor of `root @ root.T`, without the loss of digits in that product."""
     least = 4 * root.shape[-1] * jnp.finfo(root.dtype).eps
     return jnp.vectorize(lambda x: _gram_schmidt(x, least), signature="(n,m)->(n,n)")(root)
 
 
-@_triangular.defjvp
+@triangular.defjvp
 def _triangular_slope(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    factor = _triangular(*primals)
+    factor = triangular(*primals)
     whitener = inverse(factor)
     half = product(product(whitener, tangents[0]), product(whitener, primals[0]).mT)
     return factor, _slope(factor, half + half.mT)

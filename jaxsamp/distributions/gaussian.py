@@ -71,10 +71,10 @@ def to_noise(normal: Gaussian, value: jax.Array) -> jax.Array:
 
 
 class Coordinates:
-    """Some of the leaves of pytrees like this one, as one vector."""
+    """Some of the leaves of pytrees like this one, given by their numbers, as one vector."""
 
-    def __init__(self, like: PyTree, chosen: Iterable[bool]) -> None:
-        self.chosen = [i for i, is_chosen in enumerate(chosen) if is_chosen]
+    def __init__(self, like: PyTree, chosen: Iterable[int]) -> None:
+        self.chosen = list(chosen)
         self.shapes = self.pick([x.shape for x in jax.tree.leaves(like)])
         self.size = sum(map(math.prod, self.shapes))
 

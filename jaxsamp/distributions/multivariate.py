@@ -64,13 +64,14 @@ class MultivariateNormal(FromNoise):
         It is -inf if one that is determined has another value.
         """
         if seen is None:
-            return _log_density(x, self.loc, self.scale_tril, self.shape[-1])
+            return log_density(x, self.loc, self.scale_tril, self.shape[-1])
         x, loc = jnp.where(seen, x, 0), jnp.where(seen, self.loc, 0)
-        return _log_density(x, loc, masked_factor(self.scale_tril, seen), seen.sum(-1))
+        return log_density(x, loc, masked_factor(self.scale_tril, seen), seen.sum(-1))
 
 
 @jax.jit
-def _log_density(x: jax.Array, loc: jax.Array, factor: jax.Array, size: Any) -> jax.Array:
+def log_density(x: jax.Array, loc: jax.Array, factor: jax.Array, size: Any) -> jax.Array:
+    """The normal log density on the subspace that `factor` spans, counting `size` components."""
     x = x + jnp.zeros(factor.shape[-1], factor.dtype)
     gap, whitener, pivots = x - loc, inverse(factor), diagonal(factor)
     # For a determined component, this is its distance from the subspace.

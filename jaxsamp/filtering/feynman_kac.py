@@ -12,7 +12,7 @@ from jax import lax
 from jaxsamp._jax.gradients import refuse_gradient, void_gradient
 from jaxsamp._jax.random import Key
 from jaxsamp._jax.vmap import fast_vmap
-from jaxsamp.core.arrays import require_like
+from jaxsamp.core.arrays import as_scalar, require_like
 from jaxsamp.core.status import Status
 from jaxsamp.core.trees import PyTree, cast_like, is_float, is_invalid
 from jaxsamp.distributions import Custom, tree
@@ -20,8 +20,9 @@ from jaxsamp.filtering.model import StateSpaceModel, as_state
 from jaxsamp.filtering.observations import Row, observation_log_prob
 from jaxsamp.filtering.scores import Drawn, by_least_noise, by_score_alone
 from jaxsamp.smc.engine import Cloud, FeynmanKac
-from jaxsamp.weights.logspace import equal_weights, flag_invalid
+from jaxsamp.weights.logspace import equal_weights, flag_invalid, normalize
 
+_LEAST_GUESS = -3.0
 _MOVING_BOUNDS = (
     "Cannot differentiate the filter: the bounds of {} move with the state or the parameters, so "
     "its density jumps. Use a smooth density, or fit with iterated_filtering, which needs no "
@@ -40,6 +41,10 @@ class Filtering(FeynmanKac):
     jump_guard: jax.Array | None = dataclasses.field(default=None, kw_only=True)
     """If a density can jump as the state moves: zero, with a derivative that refuses what it must."""
 
+    look_ahead: Callable[..., Any] | None = dataclasses.field(default=None, kw_only=True)
+    bias: Any = dataclasses.field(default=0.0, kw_only=True)
+    """How far low the log-likelihood may be, beyond what the run itself can show."""
+
     @property
     def is_bootstrap(self) -> Any:
         """Whether the particles are drawn from the transition."""
@@ -53,6 +58,44 @@ class Filtering(FeynmanKac):
     def states(self, particles: PyTree) -> PyTree:
         """The state that each particle stands for."""
         return particles
+
+    def draws(self, particles: PyTree) -> PyTree:
+        """A draw of the state for each particle, if `states` are only means."""
+        return self.states(particles)
+
+    def spreads(self, particles: PyTree) -> PyTree:
+        """The variances about `states`, or None."""
+        return None
+
+    def is_exact(self, particles: PyTree) -> bool:
+        """Whether nothing is sampled."""
+        return False
+
+    def kept(self, particles: PyTree) -> PyTree:
+        """What a later call needs beside the `draws`."""
+        return None
+
+    def resumed(self, states: PyTree, kept: PyTree = None) -> PyTree:
+        """The particles for these draws of the state."""
+        return states
+
+    def log_twist(self, row: Row, particles: PyTree) -> jax.Array | None:
+        """The auxiliary filter's first weights (Pitt and Shephard, 1999)."""
+        if (look_ahead := self.look_ahead) is None:
+            return None
+
+        def one(state: PyTree) -> jax.Array:
+            guess = look_ahead(self.params, state, row.inputs, row.observation)
+            return as_scalar(guess, "look_ahead")
+
+        guesses = lax.stop_gradient(fast_vmap(one, self.num_particles, self.states(particles)))
+        has_gaps = ~jnp.array([seen.all() for seen in jax.tree.leaves(row.seen)]).all()
+        guesses = jnp.where(row.is_empty | (has_gaps & jnp.isnan(guesses)), 0, guesses)
+        # A floor keeps the filter unbiased, and its weights bounded, however wrong the guess.
+        level = normalize(jnp.where(guesses < jnp.inf, guesses, -jnp.inf)).log_mean
+        return jnp.where(
+            level > -jnp.inf, jnp.maximum(guesses - level, _LEAST_GUESS), jnp.maximum(guesses, 0)
+        )
 
     def log_credits(self, particles: PyTree) -> jax.Array | None:
         """How much of each particle's log weight is a guess at the later rows."""

@@ -32,6 +32,7 @@ def particle_filter(
     num_particles: int,
     inputs: PyTree = None,
     proposal: Callable[[PyTree, PyTree, PyTree, PyTree], PyTree] | None = None,
+    look_ahead: Callable[[PyTree, PyTree, PyTree, PyTree], Any] | None = None,
     resampler: Resampler = "systematic",
     ess_threshold: float = 0.5,
     record: Callable[[WeightedSample], PyTree] | None = None,
@@ -49,6 +50,8 @@ def particle_filter(
         inputs: the covariates. Row i is u at t = i + 1.
         proposal: `(p, x, u, y) -> distribution` of the next state, in place of the transition.
             `y` keeps its NaNs; a wholly missing row uses the transition.
+        look_ahead: `(p, x, u, y) -> ` a rough log density of the next row given the present
+            state, which steers the resampling: the auxiliary filter (Pitt and Shephard, 1999).
         resampler: "systematic", "stratified", "multinomial", "residual", or a function
             `(key, weights, num_samples) -> indices`.
         ess_threshold: resample when the ESS falls below this share of the particles: at every
@@ -60,7 +63,7 @@ def particle_filter(
     """
     key = as_key(key)
     params, observations, inputs = as_problem(model, params, observations, inputs)
-    settings = as_filter(model, num_particles, proposal, resampler, ess_threshold)
+    settings = as_filter(model, num_particles, proposal, resampler, ess_threshold, look_ahead)
     record = as_optional_function(record, "record")
     if start is not None:
         _require_start(start, settings.num_particles)

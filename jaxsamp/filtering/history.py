@@ -46,7 +46,9 @@ def run_history(
     """A run whose `rows["history"]` are its generations. Given a `reference`, conditional SMC."""
     length = leading_size(rows, "observations")
     initial_key, noise = engine.draw_noise(key, 0, length)
-    model, rows = settings.for_rows(key, params, rows, jnp.ones(length, bool))
+    model, rows = settings.sampling_all(params, rows).for_rows(
+        key, params, rows, jnp.ones(length, bool)
+    )
 
     def generation(step: engine.Step) -> Generation:
         particles, weights = step.old

@@ -97,11 +97,11 @@ def _smoother(plain: Filtering, rows: Row, active: jax.Array) -> Smoother | None
     model, params, inputs = plain.model, plain.params, first_row(rows.inputs)
     state = plain.specimen(inputs)
     moved = model.transition(params, state, inputs)
-    chosen = [x is not None for x in by_leaf(moved, state)]
-    coordinates = Coordinates(state, chosen)
+    normals = by_leaf(moved, state)
+    coordinates = Coordinates(state, (i for i, x in enumerate(normals) if x is not None))
     if not any(map(as_normal, tree.split(moved)[0])) or coordinates.size > _MOST_COORDINATES:
         return None
-    others = other_leaves(model, params, rows, state, len(active), all(chosen))
+    others = other_leaves(model, params, rows, state, len(active), None not in normals)
     return Smoother(model, params, rows, active, coordinates, lax.stop_gradient(others))
 
 

@@ -37,7 +37,8 @@ class StateSpaceModel(Struct):
     observation: Callable[[PyTree, PyTree, PyTree], PyTree]
 
     def __post_init__(self) -> None:
-        for name, fn in list(vars(self).items()):
+        for name in ("initial", "transition", "observation"):
+            fn = getattr(self, name)
             require_arguments(fn, name, "params" if name == "initial" else "params, x, u")
             self._set(**{name: as_function(fn, name)})
 

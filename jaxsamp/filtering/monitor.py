@@ -24,7 +24,7 @@ from jaxsamp.filtering.feynman_kac import Filtering
 from jaxsamp.smc.engine import Cloud, Collector, Step
 from jaxsamp.smc.genealogy import Lineage, Windows, error_of_mean
 from jaxsamp.weights.errors import Inheritance, own_variance
-from jaxsamp.weights.logspace import Weights, weighted_moments
+from jaxsamp.weights.logspace import Weights, weighted_mean, weighted_moments
 from jaxsamp.weights.sample import WeightedSample
 
 # These limits were set on the battery in `tests/filtering/test_errors.py`.
@@ -111,6 +111,7 @@ class Monitor(Collector):
         return Cloud(self.model.states(cloud.particles), cloud.weights)
 
     def update(self, memory: Memory, step: Step) -> tuple[Memory, Report]:
+        particles, is_exact = step.new.particles, self.model.is_exact(step.new.particles)
         step = step._replace(parents=self.model.states(step.parents), new=self._of_states(step.new))
         cloud, (mean, variance) = step.new, weighted_moments(step.new.weights, step.new.particles)
         earlier = memory.whole.running
@@ -124,13 +125,18 @@ class Monitor(Collector):
         errors = [_error(t, weights, *x[:3]) for t, x in zip(trends, parts, strict=True)]
         total = memory.log_likelihood + cloud.weights.log_total
         memory = memory._replace(trends=trends, log_likelihood=total)
+        if (spreads := self.model.spreads(particles)) is not None:
+            variance = jax.tree.map(jnp.add, variance, weighted_mean(cloud.weights, spreads))
+        draws = Cloud(self.model.draws(particles), cloud.weights)
         return memory, Report(
             mean,
             variance,
-            jax.tree.unflatten(jax.tree.structure(mean), errors),
+            jax.tree.unflatten(
+                jax.tree.structure(mean), map(jnp.zeros_like, errors) if is_exact else errors
+            ),
             cloud.weights.ess,
-            None if self.record is None else self.record(memory.as_sample(cloud)),
-            _is_lost(memory, weights),
+            None if self.record is None else self.record(memory.as_sample(draws)),
+            _is_lost(memory, weights) & (not is_exact),
             first_row(step.new.particles),
         )
 

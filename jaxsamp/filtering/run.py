@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp._jax.compiled import compiled
-from jaxsamp._jax.gradients import tangent_only, zero_gradient_on_failure
+from jaxsamp._jax.gradients import first_order_only, tangent_only, zero_gradient_on_failure
 from jaxsamp._jax.random import Key
 from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.status import Result, Status, either, first_failure
@@ -42,6 +42,7 @@ class FilterState(Struct):
     status: jax.Array
     """A hard failure, which a run that goes on inherits."""
     _memory: Memory | None = None
+    _kept: PyTree = None
 
 
 class FilterResult(Result):
@@ -97,7 +98,7 @@ def estimate_likelihood(
         likelihood = _scan(key, model, settings.resampling, rows, {}, None, num_rows)[0]
         return likelihood, likelihood.status == 0
 
-    return zero_gradient_on_failure(attempt, _NO_HESSIAN)
+    return zero_gradient_on_failure(attempt)
 
 
 @compiled
@@ -140,7 +141,7 @@ def run_filter(
         result = _as_result(model, rows, likelihood, run, start, num_rows)
         return (result, run.carries["monitor"].of_call), likelihood.status == 0
 
-    return zero_gradient_on_failure(attempt, _NO_HESSIAN)
+    return zero_gradient_on_failure(attempt)
 
 
 def _active(rows: PyTree, num_rows: jax.Array | None) -> jax.Array:
@@ -159,7 +160,10 @@ def _prepared(
     given = observations, inputs
     if num_rows is not None:  # padding may hold anything, so the first row stands in for it
         given = select(_active(given, num_rows), given, jax.tree.map(lambda x: x[:1], given))
-    return settings.for_rows(key, params, prepare(*given), _active(given, num_rows))
+    rows = prepare(*given)
+    if exact := settings.exact(params, rows):
+        return exact, rows
+    return settings.for_rows(key, params, rows, _active(rows, num_rows))
 
 
 def _as_cloud(start: FilterState) -> engine.Cloud:
@@ -189,9 +193,15 @@ def _scan(
 ) -> tuple[Likelihood, engine.Run]:
     active = _active(rows, num_rows)
     initial_key, noise = engine.draw_noise(key, 0 if start is None else start.step, len(active))
-    cloud = model.start(initial_key, first_row(rows.inputs)) if start is None else _as_cloud(start)
+    if start is None:
+        cloud = model.start(initial_key, first_row(rows.inputs))
+    else:
+        states, weights = _as_cloud(start)
+        cloud = engine.Cloud(model.resumed(states, start._kept), weights)
     mask = None if num_rows is None else active
     run = engine.run(model, resampling, cloud, rows, noise, collectors, mask)
+    if not model.is_exact(cloud.particles):
+        run = first_order_only(run, _NO_HESSIAN)
 
     miscounted = num_rows is not None and active.sum() != num_rows
     before = first_failure({Status.INVALID_NUM_ROWS: miscounted}, start.status if start else 0)
@@ -236,7 +246,7 @@ def _as_result(
     # One sum of all the rows keeps more digits than the running total.
     earlier = 0 if start is None else start.particles.log_normalizer
     memory = memory._replace(log_likelihood=jnp.where(ok, earlier + likelihood.value, 0))
-    particles = memory.as_sample(run.last._replace(particles=model.states(run.last.particles)))
+    particles = memory.as_sample(run.last._replace(particles=model.draws(run.last.particles)))
     mark = failure_mark(likelihood.status).astype(particles.log_weights.dtype)
     particles = particles._replace(
         samples=only_where(ok, particles.samples),
@@ -244,18 +254,19 @@ def _as_result(
     )
     step = (0 if start is None else start.step) + _active(rows, num_rows).sum(dtype=jnp.int32)
     variance = memory.of_call.variance(lax.stop_gradient(run.last.weights))
+    variance = jnp.where(model.is_exact(run.last.particles), 0, variance)
     status, failed_step = select(ok, diagnose(model, rows, run, usable), likelihood[2:])
     kept = memory._replace(since_start=None, lineage=memory.lineage.packed())
     return FilterResult(
         log_likelihood=likelihood.value,
-        log_likelihood_error=only_where(ok, jnp.sqrt(variance + getattr(model, "bias", 0) ** 2)),
+        log_likelihood_error=only_where(ok, jnp.sqrt(variance + model.bias**2)),
         log_likelihood_steps=likelihood.steps,
         mean=reports.mean,
         mean_error=reports.mean_error,
         variance=reports.variance,
         ess=reports.ess,
         recorded=reports.recorded,
-        final=FilterState(particles, step, likelihood.status, kept),
+        final=FilterState(particles, step, likelihood.status, kept, model.kept(run.last.particles)),
         status=status,
         failed_step=failed_step,
     )

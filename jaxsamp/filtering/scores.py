@@ -49,9 +49,7 @@ def by_least_noise(
     return differentiated_as(drawn, surrogate)
 
 
-def by_score_alone(
-    key: Key, make: Callable[[PyTree], PyTree], parents: Drawn, drawn: Drawn
-) -> Drawn:
+def by_score_alone(key: Key, make: Callable[[PyTree], PyTree], parents: Any, drawn: Drawn) -> Drawn:
     """Draws from any proposal, whose noise takes the score of `make(parent)` if it has a density."""
     return differentiated_as(
         drawn, lambda: _scored(key, make, parents, drawn[0], len(drawn[1]), None)

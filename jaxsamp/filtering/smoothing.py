@@ -22,6 +22,7 @@ from jaxsamp.core.arrays import as_count, promote
 from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.trees import PyTree, first_row, only_where, select
 from jaxsamp.filtering.history import Path, run_history, transition_log_prob
+from jaxsamp.filtering.kalman_smoother import smooth_exactly
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.observations import prepare
 from jaxsamp.filtering.run import diagnose
@@ -93,16 +94,27 @@ def _smooth(
     def run() -> SmoothResult:
         forward_key, backward_key = fork(key, 2)
         rows = prepare(observations, inputs)
-        history = run_history(forward_key, settings, params, rows, monitored=True)
-        require_room(size_of(history))
-        (initial, states), distinct, broken = draw_paths(
-            backward_key, history, settings.model, params, inputs, num_paths, num_moves
+        if exact := settings.exact(params, rows):
+            history, paths, mean, variance = smooth_exactly(key, exact, rows, num_paths)
+            distinct, status = (
+                jnp.full(len(history.log_gains), num_paths, jnp.int32),
+                history.status,
+            )
+        else:
+            history = run_history(forward_key, settings, params, rows, monitored=True)
+            require_room(size_of(history))
+            paths, distinct, broken = draw_paths(
+                backward_key, history, settings.model, params, inputs, num_paths, num_moves
+            )
+            status = first_failure({Status.INVALID_DENSITY: broken}, history.status)
+            values = promote(paths[1])
+            mean, variance = (
+                jax.tree.map(lambda x, f=f: f(x, 1), values) for f in (jnp.mean, jnp.var)
+            )
+        states = jax.tree.map(lambda x: x.swapaxes(0, 1), paths[1])
+        initial, states, mean, variance = only_where(
+            status == 0, (paths[0], states, mean, variance)
         )
-        status = first_failure({Status.INVALID_DENSITY: broken}, history.status)
-        values = promote(states)
-        mean, variance = (jax.tree.map(lambda x, f=f: f(x, 1), values) for f in (jnp.mean, jnp.var))
-        states = jax.tree.map(lambda x: x.swapaxes(0, 1), states)
-        initial, states, mean, variance = only_where(status == 0, (initial, states, mean, variance))
         doubt = diagnose(settings.at(params), rows, history, jnp.ones(len(distinct), bool))
         outcome = select(status == 0, doubt, (status, history.failed_step))
         return SmoothResult(initial, states, mean, variance, distinct, *outcome)

@@ -38,7 +38,6 @@ class Twisted(Filtering):
     first: Twist
     strength: Any
     """1, or 0 for the bootstrap filter."""
-    bias: Any = 0.0
 
     @property
     def is_bootstrap(self) -> Any:

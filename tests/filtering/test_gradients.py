@@ -4,10 +4,11 @@ import numpy as np
 import numpyro.distributions as numpyro
 import pytest
 from scipy import stats
+from scipy.signal import lfilter
 
 import jaxsamp as js
 from jaxsamp.distributions import Categorical, Custom, Normal, Poisson, Uniform
-from tests.exact import approx, assert_mean, forward, keys, slope
+from tests.exact import approx, assert_mean, forward, kalman, keys, on_grid, pdf, slope
 from tests.models import GAPPED, U, Y, hidden, hidden_moves, linear, linear_exact, linear_guide
 
 
@@ -147,8 +148,15 @@ def test_a_smooth_simulator_passes_its_gradient():
             linear.observation,
             "iterated_filtering",
         ),
-        (linear.transition, lambda p, x, u: Uniform(x - 3, x + 3), "bounds"),
-        (linear.transition, lambda p, x, u: numpyro.Uniform(x - 3, x + 3), "bounds"),
+        (linear.transition, lambda p, x, u: Uniform(x - 3 * p, x + 3), "bounds"),
+        (linear.transition, lambda p, x, u: numpyro.Uniform(-3, 3 * p), "bounds"),
+        (linear.transition, lambda p, x, u: box(x, p), "threshold"),
+        (linear.transition, lambda p, x, u: Normal(jnp.where(x > p, 2.0, 0.0)), "threshold"),
+        (lambda p, x, u: Normal(jnp.floor(p * x)), linear.observation, "threshold"),
+        (lambda p, x, u: window(p * x), linear.observation, "threshold"),
+        (lambda p, x, u: smooth_simulator(p), lambda p, x, u: Normal(jnp.sign(x)), "threshold"),
+        (lambda p, x, u: x + p, lambda p, x, u: Normal(jnp.round(x)), "threshold"),
+        (lambda p, x, u: Normal(in_substeps(x, p)), linear.observation, "threshold"),
     ],
 )
 def test_a_gradient_that_would_be_wrong_is_refused(transition, observation, words):
@@ -158,13 +166,133 @@ def test_a_gradient_that_would_be_wrong_is_refused(transition, observation, word
             scores(model, 0.8, Y, 1, 10, by=by)
 
 
-def test_undeclared_bounds_that_move_give_nan():
-    def box(p, x, u):
-        return Custom(log_prob=lambda y: jnp.where(jnp.abs(y - x) < 1, 0.0, -jnp.inf))
+def box(centre, reach):
+    return Custom(log_prob=lambda y: jnp.where(jnp.abs(y - centre) < reach, 0.0, -jnp.inf))
 
-    assert np.isnan(
-        scores(js.StateSpaceModel(linear.initial, linear.transition, box), 0.8, Y, 1, 1000)
-    ).all()
+
+def smooth_simulator(p):
+    return Custom(lambda key: p + jax.random.normal(key), has_rsample=True)
+
+
+def in_substeps(x, p):
+    return jax.lax.fori_loop(0, 3, lambda _, x: jnp.where(x > 0, x - p, x + 1), x)
+
+
+def test_an_edge_that_only_a_library_knows_gives_nan():
+    def hidden_box(p, x, u):
+        return Custom(log_prob=lambda y: jax.scipy.stats.uniform.logpdf(y, x - 1, 2))
+
+    model = js.StateSpaceModel(linear.initial, linear.transition, hidden_box)
+    assert np.isnan(scores(model, 0.8, Y, 1, 1000)).all()
+
+
+POINTS = np.arange(-8, 8, 0.02) + 0.01
+JUMPS = {
+    "in the observation": (
+        lambda xp, a, x: a * x,
+        lambda p, x, u: Normal(x + jnp.where(x > 0, 2.0, 0.0), 1.0),
+        pdf(Y[:, None], POINTS + 2 * (POINTS > 0), 1),
+    ),
+    "in the transition": (
+        lambda xp, a, x: xp.where(x > 0, a, -1.0),
+        linear.observation,
+        pdf(Y[:, None], POINTS, 0.5),
+    ),
+    "at bounds": (
+        lambda xp, a, x: a * x,
+        lambda p, x, u: Uniform(x - 1.5, x + 1.5),
+        (np.abs(Y[:, None] - POINTS) < 1.5) / 3,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", JUMPS)
+def test_a_jump_in_the_state_takes_score_terms_whatever_the_noise(name):
+    mean, observation, fits = JUMPS[name]
+    model = js.StateSpaceModel(
+        lambda a: Normal(a, 1.0), lambda a, x, u: Normal(mean(jnp, a, x), 0.25), observation
+    )
+
+    def exact(a):
+        move = lambda t, x, z: pdf(z, mean(np, a, x), 0.25)  # noqa: E731
+        return on_grid(POINTS, lambda x: pdf(x, a, 1), move, fits)[0]
+
+    assert_mean(scores(model, 0.8, Y, 100, 20_000), slope(exact, 0.8), bias=0.01, error=0.04)
+
+
+@pytest.mark.parametrize("as_vector", [False, True])
+def test_a_part_with_no_noise_keeps_its_derivative_beside_a_jump(as_vector):
+    def transition(p, x, u):
+        loc = jnp.array([p, p * x[0]])
+        return Normal(loc, jnp.array([1.0, 0.0])) if as_vector else (Normal(loc[0], 1.0), loc[1])
+
+    def model(which):
+        return js.StateSpaceModel(
+            lambda p: jnp.ones(2) if as_vector else (1.0, 1.0),
+            transition,
+            lambda p, x, u: Normal(jnp.where(x[which] > 0, 2.0, 0.0) + x[1], 1.0),
+        )
+
+    exact = slope(
+        lambda p: np.log(pdf(1.5, np.array([p + 2, p]), 1) @ stats.norm.cdf([p, -p])), 0.3
+    )
+    assert_mean(scores(model(0), 0.3, [1.5]), exact, bias=1e-3)
+    if as_vector:
+        assert np.isnan(scores(model(1), 0.3, [1.5], 1, 10)).all()
+
+
+def test_kinks_and_wrapped_angles_are_not_jumps(key):
+    def observation(p, x, u):
+        kinked = jnp.maximum(p * x, 0) + jnp.abs(x - p) + jax.nn.elu(p * x) + jnp.clip(x, p, 2)
+        return Custom(
+            log_prob=lambda y: (
+                Normal(0, 1).log_prob((y - kinked + np.pi) % (2 * np.pi) - np.pi)
+                + jax.scipy.stats.beta.logpdf(0.3, jnp.exp(p * x), 2)
+                + jnp.where(p > 0, 0, 1)
+            )
+        )
+
+    model = js.StateSpaceModel(linear.initial, linear.transition, observation)
+    run = jax.grad(lambda p: js.particle_filter(key, model, p, Y, num_particles=5).log_likelihood)
+    assert jax.eval_shape(run, 0.8).shape == ()
+
+
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.grad])
+def test_a_second_derivative_is_refused(outer, key):
+    def log_likelihood(a):
+        return js.particle_filter(key, linear, a, Y, num_particles=5).log_likelihood
+
+    with pytest.raises(ValueError, match="only a first derivative"):
+        jax.eval_shape(outer(jax.grad(jax.jit(log_likelihood))), 0.8)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_long_series_is_steady_at_any_noise():
+    model = js.StateSpaceModel(
+        linear.initial, lambda p, x, u: Normal(p[0] * x, p[1]), lambda p, x, u: Normal(x, p[2])
+    )
+    limits = {
+        (0.9, 1, 0.5): (4.5, 10, 24),
+        (0.97, 0.18, 1): (7.8, 22, 2.4),
+        (0.99, 0.02, 1): (37, 30, 1),
+    }
+
+    @jax.jit
+    def score(p, key, ys):
+        return jax.grad(
+            lambda p: js.particle_filter(key, model, p, ys, num_particles=1000).log_likelihood
+        )(p)
+
+    for p, limit in limits.items():
+        p, rng = np.array(p), np.random.default_rng(0)
+        ys = lfilter([1], [1, -p[0]], p[1] * rng.normal(size=1000)) + p[2] * rng.normal(size=1000)
+
+        def exact(p, ys=ys):
+            return kalman(ys, p[0], p[1] ** 2, 1.0, p[2] ** 2, 0.0, 1.0).log_likelihood
+
+        errors = np.array([score(p, key, ys) for key in keys(32)])
+        errors -= [slope(lambda h, e=e, p=p: exact(p + h * e), 0.0) for e in np.eye(3)]
+        assert np.all(np.sqrt(np.mean(errors**2, 0)) < limit)
 
 
 @pytest.mark.slow
@@ -196,14 +324,6 @@ def test_reverse_mode_memory_grows_as_the_root_of_the_length(key):
     assert memory(10_007) < 12 * memory(101)
 
 
-def test_undeclared_bounds_that_move_with_a_parameter_give_nan():
-    def box(w, x, u):
-        return Custom(log_prob=lambda y: jnp.where(jnp.abs(y - x) < w, -jnp.log(2 * w), -jnp.inf))
-
-    model = js.StateSpaceModel(linear.initial, lambda w, x, u: Normal(x), box)
-    assert np.isnan(scores(model, 1.0, Y, 1, 1000)).all()
-
-
 def test_a_simulation_has_pathwise_gradients_or_none(key):
     tangents = jax.vmap(
         jax.jacfwd(lambda k, a: js.simulate(k, linear, a, 2, inputs=U[:2]).observations, 1),
@@ -222,25 +342,10 @@ def window(centre):
     )
 
 
-def shifted_exponential(low, outside=-jnp.inf):
-    return Custom(
-        lambda key: low + jax.random.exponential(key),
-        lambda x: jnp.where(x >= low, low - x, outside),
-    )
-
-
-@pytest.mark.parametrize(
-    ("initial", "transition", "at"),
-    [
-        (linear.initial, lambda a, x, u: window(a * x), 0.8),
-        (window, lambda a, x, u: x, 0.0),
-        (linear.initial, lambda a, x, u: shifted_exponential(a, -1e30), 1e-3),
-    ],
-)
 @pytest.mark.slow
-def test_a_score_term_that_would_miss_a_moving_edge_is_nan(initial, transition, at):
-    model = js.StateSpaceModel(initial, transition, linear.observation)
-    assert np.isnan(scores(model, at, Y, 1, 1000)).all()
+def test_a_score_term_that_would_miss_a_moving_edge_is_nan():
+    model = js.StateSpaceModel(window, lambda a, x, u: x, linear.observation)
+    assert np.isnan(scores(model, 0.0, Y, 1, 1000)).all()
 
 
 def test_a_score_term_is_exact_beside_an_edge_that_stays():
