@@ -4,6 +4,9 @@ from jaxsamp import distributions, plot
 from jaxsamp._jax.batching import map_runs
 from jaxsamp.bayes.particle_gibbs import path_update
 from jaxsamp.bayes.pmmh import pmmh
+from jaxsamp.bayes.sampler import Evidence
+from jaxsamp.bayes.squared import SequentialEvidence, smc_squared
+from jaxsamp.bayes.tempered import tempered_smc
 from jaxsamp.core.constraints import (
     Constraint,
     fixed,
@@ -29,19 +32,23 @@ from jaxsamp.filtering.run import FilterResult, FilterState
 from jaxsamp.filtering.smoothing import SmoothResult, smooth
 from jaxsamp.learn.augmentation import AugmentedChains, data_augmentation
 from jaxsamp.learn.em import EMFit, monte_carlo_em, stochastic_em
+from jaxsamp.learn.filter_fit import FilterFit
 from jaxsamp.learn.iterated import iterated_filtering
 from jaxsamp.learn.likelihood import LikelihoodFit, maximize_likelihood
 from jaxsamp.learn.loop import Fit, Trace
+from jaxsamp.learn.profile import Curve, Profile, profile_likelihood
 from jaxsamp.learn.tune_filter import tune_filter_proposal
 from jaxsamp.learn.tune_importance import tune_importance_proposal
 from jaxsamp.learn.tune_metropolis import tune_metropolis_proposal
 from jaxsamp.learn.tuning import Tuned
-from jaxsamp.mcmc.chains import Chains, ChainsState, run_chains
+from jaxsamp.mcmc.chains import run_chains
 from jaxsamp.mcmc.diagnostics import Summary
 from jaxsamp.mcmc.gibbs import Update, gibbs, mcmc_update
 from jaxsamp.mcmc.hastings import metropolis_hastings
 from jaxsamp.mcmc.kernel import Kernel
 from jaxsamp.mcmc.metropolis import metropolis
+from jaxsamp.mcmc.nuts import nuts
+from jaxsamp.mcmc.result import Chains, ChainsState
 from jaxsamp.mcmc.slice import slice_sampler
 from jaxsamp.weights.sample import Estimate, WeightedSample
 
@@ -50,9 +57,12 @@ __all__ = [
     "Chains",
     "ChainsState",
     "Constraint",
+    "Curve",
     "Distribution",
     "EMFit",
     "Estimate",
+    "Evidence",
+    "FilterFit",
     "FilterResult",
     "FilterState",
     "Fit",
@@ -60,9 +70,11 @@ __all__ = [
     "LikelihoodFit",
     "LogLikelihood",
     "Panel",
+    "Profile",
     "RejectionResult",
     "Result",
     "SamplingError",
+    "SequentialEvidence",
     "Simulation",
     "SmoothResult",
     "StateSpaceModel",
@@ -90,6 +102,7 @@ __all__ = [
     "metropolis",
     "metropolis_hastings",
     "monte_carlo_em",
+    "nuts",
     "ordered",
     "particle_filter",
     "path_update",
@@ -97,6 +110,7 @@ __all__ = [
     "pmmh",
     "positive",
     "positive_definite",
+    "profile_likelihood",
     "quantile_from_cdf",
     "quantile_from_log_density",
     "rejection_sample",
@@ -104,8 +118,10 @@ __all__ = [
     "simplex",
     "simulate",
     "slice_sampler",
+    "smc_squared",
     "smooth",
     "stochastic_em",
+    "tempered_smc",
     "tune_filter_proposal",
     "tune_importance_proposal",
     "tune_metropolis_proposal",

@@ -19,6 +19,21 @@ linear = js.StateSpaceModel(
 )
 
 
+def wrapped(model, *names):
+    """The model with these of its functions' distributions hidden in a `Custom`.
+
+    A hidden observation keeps a linear model from the Kalman filter, and a hidden transition keeps
+    it from any looking ahead.
+    """
+
+    def hide(fn):
+        return lambda *args: Custom((found := fn(*args)).sample, found.log_prob, has_rsample=True)
+
+    return js.StateSpaceModel(
+        **{k: hide(fn) if k in names else fn for k, fn in vars(model).items()}
+    )
+
+
 def linear_exact(a, ys, inputs=None):
     return kalman(ys, a, 1.0, 1.0, 0.25, 0.0, 1.0, inputs)
 

@@ -64,14 +64,14 @@ def map_runs(
     if chunk_size is not None:
         limit = as_count(chunk_size, "chunk_size")
     else:  # a program that holds tracers must not outlive them in a cache
-        limit = (_fitting.__wrapped__ if is_tracing() else _fitting)(program, on_cpu)
+        limit = (fitting.__wrapped__ if is_tracing() else fitting)(program, on_cpu)
     if is_tracing() or num_runs == 0:
         if num_runs <= limit:
             return jax.vmap(functools.partial(program, captured))(*args)
         return lax.map(lambda run: program(captured, run), args, batch_size=limit)
 
     num_devices = len(devices.usable())
-    threads = _cores() if num_devices == 1 and on_cpu else 1
+    threads = cores() if num_devices == 1 and on_cpu else 1
     rounds = math.ceil(num_runs / (limit * threads * num_devices))
     size = math.ceil(num_runs / (rounds * threads * num_devices))
     starts = range(0, num_runs, size * num_devices)
@@ -85,7 +85,7 @@ def map_runs(
 
     results = None
     with tqdm(total=num_runs, desc="runs", disable=not progress) as bar:
-        for start, part in zip(starts, _in_order(run, starts, inputs, threads), strict=True):
+        for start, part in zip(starts, in_order(run, starts, inputs, threads), strict=True):
             results = _store(results, devices.here(part), start, num_runs)
             bar.update(min(starts.step, num_runs - start))
     return results
@@ -97,7 +97,7 @@ def _batchable(leaf: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=32)
-def _fitting(program: Program, on_cpu: bool) -> int:
+def fitting(program: Program, on_cpu: bool) -> int:
     """How many runs to take at once, from the arrays that one run works on."""
     made = [
         (depth > 0, equation.primitive.name, var.aval)
@@ -130,7 +130,7 @@ def _chunk_runner(chunk: Program, size: int, mesh: jax.sharding.Mesh, settings: 
     return outermost_jit(spread, out_shardings=devices.sharding())
 
 
-def _in_order(run: Any, starts: range, inputs: tuple[Any, ...], threads: int) -> Iterator[PyTree]:
+def in_order(run: Any, starts: range, inputs: tuple[Any, ...], threads: int) -> Iterator[PyTree]:
     """Each chunk's result. Few are in flight, which bounds memory and the wait after Ctrl-C."""
     pool = ThreadPoolExecutor(threads)
     pending: collections.deque[Future[PyTree]] = collections.deque()
@@ -160,5 +160,6 @@ def _store(results: PyTree, part: PyTree, start: int, num_runs: int) -> PyTree:
     )
 
 
-def _cores() -> int:
+def cores() -> int:
+    """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from jaxsamp._device import tricks
 from jaxsamp._jax import devices
-from jaxsamp._jax.batching import _cores, _fitting, _in_order
+from jaxsamp._jax.batching import cores, fitting, in_order
 from jaxsamp._jax.compiled import compiled, stage
 from jaxsamp._jax.programs import Program, is_tracing
 from jaxsamp.core.trees import PyTree
@@ -26,7 +26,7 @@ _BRIEF_SECONDS = 0.002
 def chunk_limit(fn: Callable[..., PyTree], *args: PyTree) -> int:
     """How many rows to take at once, if the work of one is like `fn(*args)`."""
     on_cpu = tricks.on_cpu()
-    return _fitting.__wrapped__(Program(fn, *args), on_cpu) * (_CPU_FACTOR if on_cpu else 1)
+    return fitting.__wrapped__(Program(fn, *args), on_cpu) * (_CPU_FACTOR if on_cpu else 1)
 
 
 def in_chunks(
@@ -37,7 +37,7 @@ def in_chunks(
     Unlike `map_runs`, it looks at the user's code in `given` only once, however often it is called.
     """
     num_devices = 1 if is_tracing() else len(devices.usable())
-    threads = _cores() if num_devices == 1 and tricks.on_cpu() and not is_tracing() else 1
+    threads = cores() if num_devices == 1 and tricks.on_cpu() and not is_tracing() else 1
     workers = threads * num_devices
     size = math.ceil(num_rows / (workers * math.ceil(num_rows / (limit * workers))))
     starts = range(0, num_rows, size * num_devices)
@@ -63,7 +63,7 @@ def in_chunks(
             parts.append(jax.block_until_ready(work(starts[len(parts)], *args)))
             seconds = time.perf_counter() - began
         if rest := starts[len(parts) :]:
-            parts += _in_order(work, rest, args, threads)
+            parts += in_order(work, rest, args, threads)
             seconds = time.perf_counter() - began
         parts = devices.here(parts)
         return parts[0] if starts.step == num_rows else _join(parts, num_rows=num_rows)

@@ -80,29 +80,19 @@ def differentiated_as(value: PyTree, surrogate: Callable[[], PyTree]) -> PyTree:
     return with_derivative(lambda args: args[0], derivative, (value, program.captured))
 
 
-def first_order_only(value: PyTree, message: str) -> PyTree:
-    """`value`, whose second derivative raises `message`."""
-
-    def guard(leaf: jax.Array) -> jax.Array:
-        same = jax.custom_jvp(lambda x: x)
-
-        @functools.partial(same.defjvp, symbolic_zeros=True)
-        def rule(primals: Any, tangents: Any) -> Any:
-            return refuse_gradient(primals[0], primals, message), tangents[0]
-
-        return same(leaf) if is_float(leaf) else leaf
-
-    return jax.tree.map(guard, value)
-
-
-def zero_gradient_on_failure(fn: Callable[[], tuple[PyTree, jax.Array]]) -> PyTree:
+def zero_gradient_on_failure(
+    fn: Callable[[], tuple[PyTree, jax.Array]], no_hessian: str | None = None
+) -> PyTree:
     """Call `fn`, which returns a result and whether it succeeded, and give the result.
 
     A failure has zero derivative, so its NaNs cannot reach parameters that a batch shares.
+    A second derivative raises `no_hessian`, if that is given.
     """
     program = Program(fn)
 
     def derivative(restrict: Any, primals: list[Any], tangents: list[Any]) -> Any:
+        if no_hessian:
+            primals = refuse_gradient(primals, primals, no_hessian)
         (result, ok), linear = jax.linearize(restrict(program), primals)
         return (result, ok), linear([jnp.where(ok, tangent, 0) for tangent in tangents])
 

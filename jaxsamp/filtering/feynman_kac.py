@@ -39,8 +39,7 @@ class Filtering(FeynmanKac):
     proposal: Callable[..., PyTree] | None
     num_particles: int
     jump_guard: jax.Array | None = dataclasses.field(default=None, kw_only=True)
-    """If a density can jump as the state moves: zero, with a derivative that refuses what it must."""
-
+    """If a density can jump with the state: zero, whose derivative refuses what it must."""
     look_ahead: Callable[..., Any] | None = dataclasses.field(default=None, kw_only=True)
     bias: Any = dataclasses.field(default=0.0, kw_only=True)
     """How far low the log-likelihood may be, beyond what the run itself can show."""

@@ -1,4 +1,4 @@
-"""A Kalman filter in each particle. It keeps factors of covariances, which rounding cannot spoil."""
+"""A Kalman filter in each particle, on factors of covariances, which rounding cannot spoil."""
 
 import dataclasses
 from collections.abc import Callable

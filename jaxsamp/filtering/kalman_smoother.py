@@ -1,5 +1,7 @@
 """The smoother of Rauch, Tung and Striebel, for a model with nothing left to sample."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,6 +10,8 @@ from jaxsamp._jax.random import Key, normal
 from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.matrices import apply, diagonal, inverse, product
 from jaxsamp.core.trees import PyTree, first_row
+from jaxsamp.distributions import Normal
+from jaxsamp.distributions.gaussian import by_leaf
 from jaxsamp.filtering.history import Path
 from jaxsamp.filtering.kalman import Belief, Kalman, Moments, jointly, linearized
 from jaxsamp.filtering.monitor import Monitor
@@ -57,5 +61,20 @@ def smooth_exactly(
         lambda xs, x: jnp.concatenate([xs, x[None]]), before, end
     )
     each = jax.vmap(lambda vector: linear.put(vector, last.state))
-    path = each(paths[0]), jax.vmap(each)(paths[1:])
+
+    def follow(parents: PyTree, given: tuple[PyTree, Row]) -> tuple[PyTree, PyTree]:
+        states = jax.vmap(functools.partial(_consistent, model, given[1]))(parents, given[0])
+        return states, states
+
+    path = each(paths[0]), lax.scan(follow, each(paths[0]), (jax.vmap(each)(paths[1:]), rows))[1]
     return run, path, each(means[1:]), each(diagonal(covariances[1:]))
+
+
+def _consistent(model: Kalman, row: Row, parent: PyTree, state: PyTree) -> PyTree:
+    """The state, with what has no noise put where `log_joint` expects it, to the last digit."""
+    leaves, structure = jax.tree.flatten(state)
+    exact = (
+        jnp.where(part.scale == 0, part.loc, x).astype(x.dtype) if isinstance(part, Normal) else x
+        for part, x in zip(by_leaf(model.transition(row, parent), state), leaves, strict=True)
+    )
+    return jax.tree.unflatten(structure, exact)

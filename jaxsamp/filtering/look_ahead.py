@@ -40,8 +40,11 @@ from jaxsamp.smc.selection import Resampling
 
 # A twist has a matrix for each row, and its fit takes the cube of this for each.
 _MOST_COORDINATES = 64
-# The probes' distances from the path, in sds, and how far the nearest may be from the quadratic.
-_RADII, _MOST_MISFIT = (1.7, 5.0, 15.0, 45.0, 135.0), 1.0
+# The probes' distances from the path, in sds.
+_RADII = (1.7, 5.0, 15.0, 45.0, 135.0)
+# At the second, a density may lie this far above its quadratic: on average, and in any row.
+# At 6.25, the weights would have no variance.
+_MEAN_EXCESS, _MOST_EXCESS = 1.5, 4.0
 _FEWEST_ON_TRIAL, _LAG = 128, 8
 
 
@@ -125,10 +128,13 @@ def _has_one_mode(smoother: Smoother, twist: Twist, factors: jax.Array) -> jax.A
     fits = jax.vmap(smoother.log_fits)(probes)
     slopes = jnp.diff(fits, axis=0) / jnp.diff(radii)[:, None]
     slack = 0.01 + 0.05 * (jnp.abs(slopes[1:]) + jnp.abs(slopes[:-1]))
-    near = slice(len(_RADII) - 1, len(_RADII) + 2)
+    near = slice(len(_RADII) - 2, len(_RADII) + 3)
     later = jax.vmap(lambda x: twist.ahead(jnp.roll(smoother.moments(x)[0], -1, 0)))(probes[near])
     misfits = fits[near] + later - twist.here(probes[near])
-    is_close = jnp.abs(misfits - misfits[1]) < _MOST_MISFIT
+    misfits -= misfits[2]
+    excess = jnp.maximum(misfits[0], misfits[4])
+    is_close = (jnp.abs(misfits[1:4]) < 1).all() & (excess.max() < _MOST_EXCESS)
+    is_close &= excess.sum() < _MEAN_EXCESS * smoother.active.sum()
     return is_close.all() & ~(slopes[1:] > slopes[:-1] + slack).any()
 
 

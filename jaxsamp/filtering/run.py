@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp._jax.compiled import compiled
-from jaxsamp._jax.gradients import first_order_only, tangent_only, zero_gradient_on_failure
+from jaxsamp._jax.gradients import tangent_only, zero_gradient_on_failure
 from jaxsamp._jax.random import Key
 from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.status import Result, Status, either, first_failure
@@ -98,7 +98,8 @@ def estimate_likelihood(
         likelihood = _scan(key, model, settings.resampling, rows, {}, None, num_rows)[0]
         return likelihood, likelihood.status == 0
 
-    return zero_gradient_on_failure(attempt)
+    is_exact = settings.is_exact(params, prepare(observations, inputs))
+    return zero_gradient_on_failure(attempt, None if is_exact else _NO_HESSIAN)
 
 
 @compiled
@@ -141,7 +142,8 @@ def run_filter(
         result = _as_result(model, rows, likelihood, run, start, num_rows)
         return (result, run.carries["monitor"].of_call), likelihood.status == 0
 
-    return zero_gradient_on_failure(attempt)
+    is_exact = settings.is_exact(params, prepare(observations, inputs))
+    return zero_gradient_on_failure(attempt, None if is_exact else _NO_HESSIAN)
 
 
 def _active(rows: PyTree, num_rows: jax.Array | None) -> jax.Array:
@@ -200,8 +202,6 @@ def _scan(
         cloud = engine.Cloud(model.resumed(states, start._kept), weights)
     mask = None if num_rows is None else active
     run = engine.run(model, resampling, cloud, rows, noise, collectors, mask)
-    if not model.is_exact(cloud.particles):
-        run = first_order_only(run, _NO_HESSIAN)
 
     miscounted = num_rows is not None and active.sum() != num_rows
     before = first_failure({Status.INVALID_NUM_ROWS: miscounted}, start.status if start else 0)

@@ -50,7 +50,7 @@ def by_least_noise(
 
 
 def by_score_alone(key: Key, make: Callable[[PyTree], PyTree], parents: Any, drawn: Drawn) -> Drawn:
-    """Draws from any proposal, whose noise takes the score of `make(parent)` if it has a density."""
+    """Draws from any proposal, which take the score of `make(parent)` wherever it has one."""
     return differentiated_as(
         drawn, lambda: _scored(key, make, parents, drawn[0], len(drawn[1]), None)
     )

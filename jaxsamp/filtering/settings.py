@@ -42,6 +42,10 @@ class Filter(Struct):
         """The Kalman filter, if the model is linear and Gaussian and the settings leave it free."""
         return exact_filter(self.at(params), first_row(rows)) if self.looks_ahead else None
 
+    def is_exact(self, params: PyTree, rows: Row) -> bool:
+        """Whether a run is sure to sample nothing."""
+        return getattr(self.model, "paths", None) == ((),) or bool(self.exact(params, rows))
+
     def for_rows(
         self, key: Key, params: PyTree, rows: Row, active: jax.Array
     ) -> tuple[Filtering, Row]:

@@ -175,7 +175,7 @@ def smooth_simulator(p):
 
 
 def in_substeps(x, p):
-    return jax.lax.fori_loop(0, 3, lambda _, x: jnp.where(x > 0, x - p, x + 1), x)
+    return jax.lax.fori_loop(0, 3, lambda _, x: jnp.where(x > 0, x - p, x + 1), x * 1.0)
 
 
 def test_an_edge_that_only_a_library_knows_gives_nan():

@@ -80,7 +80,8 @@ def test_a_linear_gaussian_model_is_smoothed_exactly(key):
     assert stacked(found.variance) == approx(variance, rel=2e-3)
     assert_mean(stacked(found.states), mean, error=0.03)
     assert stacked(found.states).var(0) == approx(variance, rel=4.5 * (2 / 4000) ** 0.5)
-    assert found.states["was"][:, 1:] == approx(found.states["now"][:, :-1, 1], abs=1e-3)
+    paths = jax.tree.map(lambda x: x[:100], (found.initial, found.states))
+    assert np.isfinite(jax.vmap(lambda x: tracker.log_joint(0.5, x, READINGS, PUSHES))(paths)).all()
 
 
 def test_the_likelihood_and_its_derivatives_are_exact(key):

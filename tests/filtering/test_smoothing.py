@@ -15,6 +15,7 @@ from tests.models import (
     linear_guide,
     nile,
     nile_exact,
+    wrapped,
 )
 
 
@@ -27,9 +28,16 @@ def smoothers(model, params, ys, num_particles=3000, **options):
     return js.check(js.map_runs(one, keys(40)))
 
 
-@pytest.mark.parametrize("options", [{}, {"proposal": linear_guide, "ess_threshold": 1}])
-def test_matches_the_kalman_smoother(options):
-    runs, exact = smoothers(linear, 0.8, GAPPED, inputs=U, **options), linear_exact(0.8, GAPPED, U)
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (wrapped(linear, "transition"), {}),
+        (wrapped(linear, "observation"), {"ess_threshold": 1}),
+        (linear, {"proposal": linear_guide, "ess_threshold": 1}),
+    ],
+)
+def test_matches_the_kalman_smoother(model, options):
+    runs, exact = smoothers(model, 0.8, GAPPED, inputs=U, **options), linear_exact(0.8, GAPPED, U)
     assert runs.states.shape == (40, 1001, 3)
     assert_mean(runs.mean, exact.smoothed[0], bias=2e-3, error=0.008)
     assert_mean(runs.variance, exact.smoothed[1], bias=2e-3, error=0.008)
@@ -40,7 +48,7 @@ def test_matches_the_kalman_smoother(options):
 @pytest.mark.parametrize(("gaps", "mean", "sd"), [(False, 919.489, 48.24), (True, 903.411, 98.56)])
 def test_nile(gaps, mean, sd):
     runs, (means, variances) = (
-        smoothers(level, NILE_PARAMS, nile(gaps)),
+        smoothers(wrapped(level, "transition"), NILE_PARAMS, nile(gaps)),
         nile_exact(nile(gaps)).smoothed,
     )
     assert (means[29], variances[29] ** 0.5) == pytest.approx((mean, sd), abs=0.01)
@@ -59,7 +67,7 @@ def test_a_lag_with_no_noise():
     )
     ys = [0.5, -1.0, 1.5, -2.0, 1.0]
     exact = kalman(ys, [[0.2, 0.7], [1, 0]], np.diag([0.25, 0]), [1, 0], 1, [0, 0], np.eye(2))
-    runs = smoothers(model, None, ys)
+    runs = smoothers(wrapped(model, "observation"), None, ys)
     assert_mean(np.stack(runs.mean, -1), exact.smoothed[0], bias=5e-3, error=0.007)
     np.testing.assert_array_equal(runs.states[0][..., :-1], runs.states[1][..., 1:])
 
@@ -76,8 +84,10 @@ def test_failures(key):
 
 
 def test_a_single_path_is_unbiased():
+    model = wrapped(linear, "transition")
+
     def one(key):
-        return js.smooth(key, linear, 0.8, GAPPED, inputs=U, num_particles=500, num_paths=1)
+        return js.smooth(key, model, 0.8, GAPPED, inputs=U, num_particles=500, num_paths=1)
 
     states, (mean, variance) = (
         js.map_runs(one, keys(40_000)).states[:, 0],
