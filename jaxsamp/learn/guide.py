@@ -15,6 +15,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxsamp._jax.random import Key, fork, normal
+from jaxsamp.core.arrays import as_arrays
 from jaxsamp.core.matrices import apply, diagonal, whiten
 from jaxsamp.core.trees import PyTree, first_row, flatten, is_finite, select
 from jaxsamp.distributions import Custom, tree
@@ -42,6 +43,7 @@ def first_guide(transition: PyTree) -> dict[str, jax.Array]:
 
 def guide(model: StateSpaceModel, q: PyTree, p: PyTree, x: PyTree, u: PyTree, y: PyTree) -> Custom:
     """The proposal with parameters `q`."""
+    x, y = jax.tree.map(jnp.asarray, as_arrays((x, y)))
     transition = model.transition(p, x, u)
     noisy = _Noisy(transition)
     row = first_row(prepare(jax.tree.map(lambda leaf: leaf[None], y), None))
@@ -72,6 +74,7 @@ def guide(model: StateSpaceModel, q: PyTree, p: PyTree, x: PyTree, u: PyTree, y:
         return noisy.state(z, tree.sample(others_key, transition))
 
     def log_prob(state: PyTree) -> jax.Array:
+        state = as_arrays(state)
         z = noisy.noise(state)
         noise = (apply(root, apply(precision, z - mean)) - shift) * jnp.exp(-log_scale)
         change = (z**2 - noise**2) / 2 - log_scale - jnp.log(jnp.diagonal(root))

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
@@ -15,18 +16,20 @@ from jaxsamp.core.arrays import as_arrays, leading_size
 from jaxsamp.core.trees import PyTree, first_row, select, shapes
 from jaxsamp.distributions import tree
 from jaxsamp.filtering.model import StateSpaceModel, as_problem, as_state
-from jaxsamp.filtering.observations import prepare
-from jaxsamp.filtering.run import estimate_likelihood
+from jaxsamp.filtering.observations import Row, prepare
 from jaxsamp.filtering.settings import Filter, as_filter
 from jaxsamp.learn.ascent import Gradient, as_optimizer
 from jaxsamp.learn.guide import first_guide, guide
-from jaxsamp.learn.loop import FitState, Trace, run
-from jaxsamp.learn.tuning import Tuned, Tuner, as_family, inclusive_kl
+from jaxsamp.learn.loop import run
+from jaxsamp.learn.tuning import Trial, Tuned, Tuner, as_family
 from jaxsamp.smc import engine
 from jaxsamp.smc.collectors import ESS, Sum
+from jaxsamp.weights.logspace import Weights
 from jaxsamp.weights.resampling import Resampler
 
-_TRIAL_FILTERS = 16
+_TRIAL_PAIRS = 12
+# A proposal is worse if its log-likelihoods are this much lower, or this many times as variable.
+_LOWER, _NOISIER = 0.25, 3.0
 
 
 def tune_filter_proposal(
@@ -51,12 +54,13 @@ def tune_filter_proposal(
     """Learn a proposal for `particle_filter`, which also serves new data from the same model.
 
     Each step runs a filter, and raises the weighted log density of its particles under the
-    proposal. If the result filters worse than the start, the start is returned. The trace's
-    objective is the mean ESS, as a share of the particles.
+    proposal (Gu, Ghahramani and Turner, 2015). If the result filters worse than the start, the
+    start is returned. The status is `DEGENERATE` if the filter keeps only a handful of effective
+    particles. The trace's objective is the mean ESS, as a share of the particles.
 
     Args:
         family: `(q, p, x, u, y) -> distribution` of the next state. By default, a Kalman update
-            of the normal parts of the transition, which starts as the bootstrap proposal.
+            of the normal parts of the transition, which falls back on the bootstrap proposal.
         family_params: the first `q`.
         constraints: on `q`.
         proposal: if given, the filters that the family learns from use it, and not the family.
@@ -75,10 +79,13 @@ def tune_filter_proposal(
         observations, inputs = jax.tree.map(lambda x: x[None], (observations, inputs))
     if num_steps is None:
         num_steps = 150 if family is None else 500
+    fallback = None
     if family is None:
         family = Partial(guide, model)
         if family_params is None:
-            family_params = _first_guide(model, params, jax.tree.map(lambda u: u[0, 0], inputs))
+            fallback = _first_guide(model, params, jax.tree.map(lambda u: u[0, 0], inputs))
+            # From no trust, a narrower scale would stand in for it where a sensor is sharp.
+            family_params = fallback | {"trust": np.ones((), fallback["trust"].dtype)}
     method = _FilterTuner(
         as_arrays(family_params),
         constraints,
@@ -89,6 +96,7 @@ def tune_filter_proposal(
         params,
         observations,
         inputs,
+        fallback,
     )
     return method.attach(run(key, method, progress))
 
@@ -127,6 +135,7 @@ class _FilterTuner(Tuner):
     model_params: PyTree
     observations: PyTree
     inputs: PyTree
+    fallback: PyTree
 
     learning_rate = 0.04
 
@@ -134,9 +143,15 @@ class _FilterTuner(Tuner):
         count = leading_size(self.observations, "observations")
         return take((self.observations, self.inputs), number % count)
 
+    def _filter(self, key: Key, proposal: Any, rows: Row, **collectors: Any) -> Any:
+        model = self.settings._replace(proposal=proposal).at(self.model_params)
+        initial_key, noise = engine.draw_noise(key, 0, leading_size(rows, "observations"))
+        cloud = model.start(initial_key, first_row(rows.inputs))
+        collectors["ess"] = ESS
+        return engine.run(model, self.settings.resampling, cloud, rows, noise, collectors)
+
     def gradient(self, key: Key, number: jax.Array, at: Any, free: PyTree, carry: None) -> Gradient:
         params, rows = self.model_params, prepare(*self._series(number))
-        settings = self.settings._replace(proposal=self.settings.proposal or self.bind(at(free)))
         zeros = jax.tree.map(jnp.zeros_like, free)
 
         def slope(step: engine.Step) -> PyTree:
@@ -148,34 +163,53 @@ class _FilterTuner(Tuner):
                 is_own = self.settings.proposal is None
                 baseline = jnp.exp(step.selection.log_weights) if is_own else 0
                 pairs = step.parents, step.new.particles
-                return inclusive_kl(log_prob, free, pairs, step.new.weights, baseline)
+                return _inclusive_kl(log_prob, free, pairs, step.new.weights, baseline)
 
             return lax.cond(step.row.is_empty, lambda: zeros, of_seen_row)
 
-        length, model = leading_size(rows, "observations"), settings.at(params)
-        initial_key, noise = engine.draw_noise(key, 0, length)
-        cloud = model.start(initial_key, first_row(rows.inputs))
-        collectors = {"slope": Sum(slope, zeros), "ess": ESS}
-        result = engine.run(model, settings.resampling, cloud, rows, noise, collectors)
-        direction = jax.tree.map(lambda x: x / length, result.carries["slope"])
-        return Gradient(direction, result.rows["ess"].mean() / model.num_particles, result.status)
+        proposal = self.settings.proposal or self.bind(at(free))
+        result = self._filter(key, proposal, rows, slope=Sum(slope, zeros))
+        ess = result.rows["ess"]
+        direction = jax.tree.map(lambda x: x / len(ess), result.carries["slope"])
+        return Gradient(direction, ess.mean() / self.settings.num_particles, result.status)
 
-    def finish(self, key: Key, end: FitState, trace: Trace, notes: None) -> Tuned:
-        tuned = super().finish(key, end, trace, notes)
+    def baseline(self) -> PyTree:
+        return super().baseline() if self.fallback is None else self.fallback
 
+    def trial(self, key: Key, both: PyTree, carry: None) -> Trial:
+        def one(index: jax.Array) -> tuple[jax.Array, jax.Array]:
+            proposal, rows = self.bind(take(both, index % 2)), prepare(*self._series(index // 4))
+            result = self._filter(derive(key, index // 2), proposal, rows)
+            value = jnp.where(result.status == 0, result.log_gains.sum(), -jnp.inf)
+            return value, jnp.where(result.status == 0, result.rows["ess"].mean(), 0)
+
+        # Each series is filtered twice with each proposal.
+        values, ess = (x.reshape(-1, 2, 2) for x in lax.map(one, jnp.arange(4 * _TRIAL_PAIRS)))
         # The likelihood is unbiased, so the noisier its estimate, the lower is the mean of its log.
-        def trial(index: jax.Array) -> jax.Array:
-            q, number = select(index % 2 == 0, tuned.params, self.space.position), index // 2
-            settings = self.settings._replace(proposal=self.bind(q))
-            trial_key = derive(key, number)
-            result = estimate_likelihood(
-                trial_key, settings, self.model_params, *self._series(number)
-            )
-            return result.value
+        loss = (values[..., 0] - values[..., 1]).ravel()
+        is_lower = loss.mean() > 2 * loss.std() / len(loss) ** 0.5 + _LOWER
+        before, after = jnp.square(values[:, 0] - values[:, 1]).mean(0)
+        # A filter that always loses the state can be steady, so its variance alone says little.
+        is_noisier = (after > _NOISIER * before) & (loss.mean() > -_LOWER)
+        fails = (values == -jnp.inf).sum((0, 1))
+        is_worse = is_lower | is_noisier | (fails[1] > fails[0])
+        return Trial(is_worse, ess.mean((0, 1)), self.settings.num_particles)
 
-        after, before = lax.map(trial, jnp.arange(2 * _TRIAL_FILTERS)).reshape(-1, 2).T
-        loss = before - after
-        worse = (loss.mean() > 2 * loss.std() / _TRIAL_FILTERS**0.5) | (loss.mean() == jnp.inf)
-        return tuned._replace(
-            params=select(worse & (end.status == 0), self.space.position, tuned.params)
-        )
+
+def _inclusive_kl(
+    log_prob: Callable[[PyTree, PyTree], jax.Array],
+    free: PyTree,
+    draws: PyTree,
+    weights: Weights,
+    baseline: Any,
+) -> PyTree:
+    """The gradient of the weighted mean of `log_prob(free, draw)`.
+
+    The score has mean zero under `baseline`, the weights that the draws had before they met the
+    target. Taking it away removes all the noise once the proposal is the target.
+    """
+    coefficients = lax.stop_gradient(weights.normalized - baseline)
+    # A draw that counts for nothing may hold anything, so the best one stands in for it.
+    draws = select(coefficients != 0, draws, take(draws, jnp.argmax(weights.relative)))
+    log_probs = jax.vmap(log_prob, (None, 0))
+    return jax.grad(lambda free: (coefficients * log_probs(free, draws)).sum())(free)

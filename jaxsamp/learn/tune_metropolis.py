@@ -7,20 +7,26 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp._jax.random import Key, split_key
+from jaxsamp._jax.indexing import take
+from jaxsamp._jax.random import Key, derive, split_key
 from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_arrays, as_count, promote
-from jaxsamp.core.status import first_failed
+from jaxsamp.core.status import Status, first_failed, first_failure
 from jaxsamp.core.struct import static
 from jaxsamp.core.trees import LogDensity, PyTree, flatten, select
 from jaxsamp.distributions import tree
 from jaxsamp.learn.ascent import Gradient, as_optimizer
 from jaxsamp.learn.loop import run
-from jaxsamp.learn.tuning import Tuned, Tuner, as_family
+from jaxsamp.learn.tuning import Trial, Tuned, Tuner, as_family
 from jaxsamp.mcmc.batch import start_chains
 from jaxsamp.mcmc.hastings import Hastings
-from jaxsamp.mcmc.kernel import State
+from jaxsamp.mcmc.kernel import State, is_broken
 from jaxsamp.weights.logspace import normalize
+
+_TRIAL_STEPS = 16
+# A proposal is worse if the log of its squared jumps is lower by this.
+_WORSE = 0.2
+_MOST_INVALID = 0.01
 
 
 def tune_metropolis_proposal(
@@ -39,8 +45,12 @@ def tune_metropolis_proposal(
     """Fit a proposal for `metropolis_hastings` so that the chains jump far in every direction.
 
     It maximises the log determinant of the accepted jumps' second moments, so that doubling the
-    slowest direction is worth as much as doubling the fastest. Neither the target nor the draws
-    are differentiated. The trace's objective is the geometric mean of those squared jumps.
+    slowest direction is worth as much as doubling the fastest. That extends the expected squared
+    jump of Pasarica and Gelman (2010). Neither the target nor the draws are differentiated.
+
+    If the result jumps less far than the start, the start is returned. The status is `DEGENERATE`
+    if only a handful of chains move in a step. The trace's objective is the geometric mean of the
+    squared jumps.
 
     Args:
         log_density: the target's. It need not be normalised.
@@ -91,8 +101,7 @@ class _MetropolisTuner(Tuner):
             return jnp.minimum(jax.vmap(self._kernel(at(free)).log_ratio)(states, proposed), 0)
 
         chances = normalize(log_chances(free))
-        starts, ends = (jax.vmap(flatten)(promote(x.position)) for x in (states, proposed))
-        shares, log_size = _leverages(ends - starts, chances.normalized)
+        shares, log_size = _leverages(_jumps(states, proposed), chances.normalized)
 
         def surrogate(free: PyTree) -> jax.Array:
             def log_prob(start: PyTree, end: PyTree) -> jax.Array:
@@ -104,7 +113,34 @@ class _MetropolisTuner(Tuner):
 
         moved = jax.vmap(kernel.move)(noise, states)[0]
         objective = jnp.exp(log_size + chances.log_mean)
-        return Gradient(jax.grad(surrogate)(free), objective, first_failed(moved.status)[0], moved)
+        invalid = {Status.INVALID_DENSITY: is_broken(proposed.log_density).mean() > _MOST_INVALID}
+        status = first_failure(invalid, first_failed(moved.status)[0])
+        return Gradient(jax.grad(surrogate)(free), objective, status, moved)
+
+    def trial(self, key: Key, both: PyTree, states: State) -> Trial:
+        """Propose with both from where the chains have ended."""
+
+        def one(index: jax.Array) -> PyTree:
+            kernel = self._kernel(take(both, index % 2))
+            noise = jax.vmap(kernel.noise)(split_key(derive(key, index), self.num_chains), states)
+            proposed = jax.vmap(kernel.propose)(noise, states)
+            log_chances = jnp.minimum(jax.vmap(kernel.log_ratio)(states, proposed), 0)
+            return _jumps(states, proposed), log_chances
+
+        def reach(jumps: jax.Array, log_chances: jax.Array) -> tuple[jax.Array, jax.Array]:
+            chances = normalize(log_chances.ravel())
+            log_size = _leverages(jumps.reshape(-1, jumps.shape[-1]), chances.normalized)[1]
+            return log_size + chances.log_mean, jnp.exp(chances.log_mean) * self.num_chains
+
+        found = lax.map(one, jnp.arange(2 * _TRIAL_STEPS))
+        jumps, log_chances = (x.reshape(-1, 2, *x.shape[1:]) for x in found)
+        log_sizes, movers = jax.vmap(reach, 1)(jumps, log_chances)
+        return Trial(log_sizes[1] < log_sizes[0] - _WORSE, movers, self.num_chains)
+
+
+def _jumps(states: State, proposed: State) -> jax.Array:
+    starts, ends = (jax.vmap(flatten)(promote(x.position)) for x in (states, proposed))
+    return ends - starts
 
 
 def _leverages(jumps: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -2,30 +2,38 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.tree_util import Partial
 
-from jaxsamp._jax.indexing import take
 from jaxsamp._jax.random import Key
 from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.trees import PyTree, select
 from jaxsamp.learn.ascent import Ascent
 from jaxsamp.learn.loop import Fit, FitState, Trace
-from jaxsamp.weights.logspace import Weights
 
 _AVERAGED = 0.1
+# Fewer effective draws than this, or than this share of a small sample, are a handful.
+_HANDFUL, _LEAST_SHARE = 5, 0.25
 
 
 class Tuned(Fit):
-    """A tuned proposal. `params` are its family's."""
+    """A tuned proposal. `params` are its family's, and are the start's if tuning made it worse."""
 
     proposal: Any = None
     """Ready to pass to the sampler that it was tuned for."""
+
+
+class Trial(NamedTuple):
+    """How the start and the tuned proposal fare on fresh draws."""
+
+    is_worse: jax.Array
+    ess: jax.Array
+    """The effective draws of the start and of the tuned proposal, among `size`."""
+    size: int
 
 
 def as_family(family: Any, family_params: PyTree) -> Callable[..., PyTree]:
@@ -51,32 +59,28 @@ class Tuner(Ascent):
         """The result with its proposal, a pytree whose parameters stay traced."""
         return tuned._replace(proposal=Partial(_member, self.family, tuned.params))
 
+    def baseline(self) -> PyTree:
+        """The parameters to fall back on."""
+        return self.space.position
+
+    def trial(self, key: Key, both: PyTree, carry: PyTree) -> Trial:
+        """Compare `both`, which holds the baseline and the tuned parameters along a first axis."""
+        raise NotImplementedError
+
     def finish(self, key: Key, end: FitState, trace: Trace, notes: None) -> Tuned:
         # Some parameters may be idle, as in a neural network, but not all,
         # unless the ESS shows that the start was already the target.
         flat = {Status.ZERO_GRADIENT: ~end.carry.has_slope.any() & (trace.objective[-1] < 0.999)}
         end = end._replace(status=first_failure(flat, end.status))
-        return Tuned(self.average(end, trace, _AVERAGED), trace, end.status, end.failed_step)
+        start, tuned = self.baseline(), self.average(end, trace, _AVERAGED)
+        both = jax.tree.map(lambda *pair: jnp.stack(pair), start, tuned)
+        is_worse, ess, size = self.trial(key, both, end.carry.inner)
+        least: float = min(_HANDFUL, _LEAST_SHARE * size)
+        is_thin = ~(jnp.where(is_worse, ess[0], ess[1]) >= least)
+        status = first_failure({Status.DEGENERATE: is_thin}, end.status)
+        params = select(is_worse & (end.status == 0), start, tuned)
+        return Tuned(params, trace, status, end.failed_step)
 
 
 def _member(family: Callable[..., PyTree], q: PyTree, *args: PyTree) -> PyTree:
     return family(q, *args)
-
-
-def inclusive_kl(
-    log_prob: Callable[[PyTree, PyTree], jax.Array],
-    free: PyTree,
-    draws: PyTree,
-    weights: Weights,
-    baseline: Any,
-) -> PyTree:
-    """The gradient of the weighted mean of `log_prob(free, draw)`.
-
-    The score has mean zero under `baseline`, the weights that the draws had before they met the
-    target. Taking it away removes all the noise once the proposal is the target.
-    """
-    coefficients = lax.stop_gradient(weights.normalized - baseline)
-    # A draw that counts for nothing may hold anything, so the best one stands in for it.
-    draws = select(coefficients != 0, draws, take(draws, jnp.argmax(weights.relative)))
-    log_probs = jax.vmap(log_prob, (None, 0))
-    return jax.grad(lambda free: (coefficients * log_probs(free, draws)).sum())(free)

@@ -2,12 +2,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as numpyro
+import optax
 import pytest
 from jax.tree_util import Partial
 
 import jaxsamp as js
 from jaxsamp.distributions import Categorical, MultivariateNormal, Normal, Poisson
-from tests.exact import assert_likelihood, assert_mean, compilations, kalman, keys, slope
+from tests.exact import approx, assert_likelihood, assert_mean, compilations, kalman, keys, slope
 from tests.models import GAPPED, U, hidden, linear, volatility
 
 
@@ -50,6 +51,7 @@ def test_linear_gaussian_tuning_nears_the_locally_optimal_proposal(size, key):
     exact = kalman(new, move, noise, look, 0.01 * np.eye(size), np.zeros(size), np.eye(size))
     assert_likelihood(found, exact.log_likelihood, error=0.02)
     js.particle_filter(key, model, None, old, num_particles=9, proposal=tuned.proposal)
+    assert tuned.params["trust"] == approx(1, abs=0.05)
     with compilations() as seen:
         js.particle_filter(key, model, None, new, num_particles=9, proposal=tuned.proposal)
     assert not seen
@@ -188,6 +190,109 @@ def test_importance_tuning_finds_the_target(family, start, target, key):
         )
     )
     assert js.importance_sample(key, log_density, tuned.proposal, 10_000).ess > 9000
+
+
+def diagonal(q):
+    return Normal(q[0], jnp.exp(q[1]))
+
+
+def test_importance_tuning_keeps_both_modes_or_says_that_it_cannot(key):
+    def tune(key, gap, sd):
+        def log_density(x):
+            left, right = (Normal(at, 1.0).log_prob(x).sum() for at in (-gap, gap))
+            return jnp.logaddexp(jnp.log(0.25) + left, jnp.log(0.75) + right)
+
+        start = jnp.array([[0, 0], [1, 1]]) * jnp.log(sd)
+        return js.tune_importance_proposal(key, log_density, diagonal, start)
+
+    runs = js.map_runs(tune, keys(8), np.repeat([8.0, 60], 4), np.repeat([20.0, 60], 4))
+    # Inclusive KL matches the moments.
+    assert not runs.status[:4].any()
+    assert_mean(runs.params[:4, 0], 4, bias=0.1, error=0.04)
+    assert_mean(runs.params[:4, 1], np.log(1 + 48) / 2, bias=0.02, error=0.02)
+    # No normal is good for modes so far apart. One on a single mode would only seem to be.
+    assert np.all(runs.status[4:] == js.Status.DEGENERATE)
+    assert np.all(runs.params[4:, 1] > np.log(30))
+
+
+@pytest.mark.slow
+def test_importance_tuning_arrives_at_a_regression_on_raw_data(key):
+    rng = np.random.default_rng(0)
+    design = np.c_[np.ones(50), rng.normal(100, 10, 50), rng.normal(0, 1e-3, 50)]
+    ys = design @ [40, 0.5, 3000] + rng.normal(size=50)
+
+    def log_density(beta):
+        return Normal(design @ beta, 1.0).log_prob(ys).sum()
+
+    def family(q):
+        factor = jnp.tril(q["factor"], -1) + jnp.diag(jnp.exp(jnp.diag(q["factor"])))
+        return MultivariateNormal(q["mean"], scale_tril=factor)
+
+    start = {"mean": np.zeros(3), "factor": np.zeros((3, 3))}
+    tuned = js.check(js.tune_importance_proposal(key, log_density, family, start, num_steps=2000))
+    sds = np.sqrt(np.diag(np.linalg.inv(design.T @ design)))
+    assert np.all(np.abs(tuned.params["mean"] - np.linalg.lstsq(design, ys)[0]) < 0.05 * sds)
+    assert tuned.trace.objective[-1] > 0.98
+
+
+def tune_each(key, **options):
+    """Each tuner for a few steps, from a start of zero that is good."""
+    target = Normal().log_prob
+    yield lambda: js.tune_importance_proposal(key, target, lambda q: Normal(q, 1.2), 0.0, **options)
+    yield lambda: js.tune_metropolis_proposal(
+        key, target, lambda q, x: Normal(x + q, 2.0), 0.0, 0.0, **options
+    )
+    yield lambda: js.tune_filter_proposal(
+        key,
+        linear,
+        0.8,
+        np.ones(10),
+        family=lambda q, p, x, u, y: Normal(p * x + q, 1.0),
+        family_params=0.0,
+        **options,
+    )
+
+
+@pytest.mark.slow
+def test_a_tuner_that_goes_astray_returns_its_start(key):
+    astray = optax.GradientTransformation(lambda q: (), lambda g, s, q: (0 * g + 1, s))
+    for tune in tune_each(key, optimizer=astray, num_steps=5):
+        tuned = js.check(tune())
+        assert (tuned.trace.params[-1], tuned.params) == (4, 0)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "words"),
+    [
+        (optax.lbfgs(), "has a line search"),
+        (optax.polyak_sgd(), "cannot step from gradients"),
+        (optax.lookahead(optax.adam(0.1), 5, 0.5), "cannot step from gradients"),
+        (optax.adam, "must be one of optax's"),
+    ],
+)
+def test_an_optimiser_that_cannot_work_says_so(optimizer, words, key):
+    with pytest.raises(TypeError, match=words):
+        next(tune_each(key, optimizer=optimizer))()
+
+
+@pytest.mark.slow
+def test_a_filter_that_keeps_a_handful_of_particles_fails_and_a_good_one_is_kept(key):
+    def tune(key, sd, **options):
+        model = growth(lambda x: Normal(x, sd))
+        ys = js.simulate(jax.random.key(0), model, None, 10).observations
+        return js.tune_filter_proposal(key, model, None, ys, num_steps=30, **options)
+
+    blind = {"family": lambda q, p, x, u, y: Normal(q * x, 3.0), "family_params": 1.0}
+    assert tune(key, 1e-3, **blind).status == js.Status.DEGENERATE
+    runs = js.check(js.map_runs(lambda key: tune(key, 0.7)._replace(proposal=None), keys(40)))
+    assert np.all(runs.params["trust"] > 0.8)
+
+
+def test_a_tuned_proposal_takes_plain_numbers(key):
+    tuned = js.tune_filter_proposal(key, linear, 0.8, np.ones(3), num_particles=8, num_steps=1)
+    proposal = tuned.proposal(0.8, 1.0, None, 2.0)
+    same = tuned.proposal(0.8, jnp.ones(()), None, jnp.array(2.0))
+    assert proposal.log_prob(1.5) == same.log_prob(jnp.array(1.5))
 
 
 def test_metropolis_tuning_suits_every_coordinate(key):
