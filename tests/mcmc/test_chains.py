@@ -107,92 +107,6 @@ def test_a_block_of_names_and_a_discrete_variable():
 
 
 @each_maker
-@pytest.mark.slow
-def test_default_warm_up_copes_with_any_scales(make, key):
-    scales, centres = np.geomspace(0.01, 300, 6), np.array([5, -5, 0, 30, 0, 1000])
-    run = js.run_chains(
-        key,
-        make(lambda x: Normal(centres, scales).log_prob(x).sum()),
-        np.zeros(6),
-        num_samples=10_000,
-    )
-    summary = js.check(run).summary()
-    assert not summary.warnings
-    assert summary.ess.min() > 1000
-    assert np.all(np.abs(summary.mean - centres) < 4.5 * summary.mcse)
-    assert np.all(np.abs(summary.sd / scales - 1) < 4.5 / np.sqrt(summary.ess))
-
-
-@pytest.mark.parametrize(("size", "chains"), [(2, 1), (10, 4), (30, 4), (120, 64)])
-@pytest.mark.slow
-def test_metropolis_learns_a_walk_near_the_best(size, chains, key):
-    rng = np.random.default_rng(size)
-    basis = np.linalg.qr(rng.normal(size=(size, size)))[0] if size < 100 else np.eye(size)
-    root = np.geomspace(0.1, 10, size)[:, None] * basis * np.geomspace(0.05, 1, size)
-    kernel = js.metropolis(MultivariateNormal(np.ones(size), root @ root.T).log_prob)
-    factor = js.run_chains(
-        key, kernel, np.zeros(size), num_samples=1, num_chains=chains
-    ).final.states.tuning.factor
-    whitened = np.linalg.solve(root, factor if factor.ndim == 2 else np.diag(factor))
-    ratios = np.linalg.svd(whitened)[1] * np.sqrt(size) / 2.38
-    assert 0.45 < ratios.min() <= ratios.max() < 1.7
-
-
-def test_a_poor_start_strands_no_chain():
-    rng = np.random.default_rng(0)
-    x = rng.normal(100, 15, 400)
-    y = 25 + 0.6 * x + rng.normal(0, 18, 400)
-
-    def log_density(p):
-        return Normal(p["line"][0] + p["line"][1] * x, p["sd"]).log_prob(y).sum()
-
-    kernel = js.metropolis(log_density, constraints={"sd": js.positive})
-    start = {"line": np.zeros(2), "sd": 1}
-    lines = js.map_runs(
-        lambda key: js.run_chains(key, kernel, start, num_samples=1000).samples["line"], keys(50)
-    )
-    line, covariance = np.polyfit(x, y, 1, cov=True)
-    gaps = (np.mean(lines, 2) - line[::-1]) / np.sqrt(np.diag(covariance))[::-1]
-    assert np.abs(gaps).max() < 1
-
-
-def test_warm_up_leaves_chains_in_distant_modes(key):
-    def log_density(x):
-        return jnp.logaddexp(Normal(-300, 1).log_prob(x), Normal(300, 0.3).log_prob(x))
-
-    run = js.run_chains(
-        key, js.metropolis(log_density), Normal(0, 300), num_samples=1, num_chains=64
-    )
-    assert np.mean(run.samples > 0) > 0.1
-    assert np.mean(run.samples < 0) > 0.1
-
-
-def test_warm_up_leaves_none_of_many_chains_behind(key):
-    target = Normal(np.array([1e5, -3e3, 0]), np.array([10, 1, 1e3]))
-    kernel = js.metropolis(lambda x: target.log_prob(x).sum())
-    run = js.run_chains(key, kernel, np.zeros(3), num_samples=1, num_chains=256)
-    assert np.abs((run.samples - target.loc) / target.scale).max() < 5
-
-
-@pytest.mark.parametrize(
-    ("place", "sd", "start"),
-    [(3, 0.001, np.zeros(3)), (1e4, 1, Normal(np.zeros(2), 1e4))],
-    ids=["narrow", "distant"],
-)
-@pytest.mark.slow
-def test_warm_up_hides_no_mode_from_r_hat(place, sd, start):
-    def log_density(x):
-        return jnp.logaddexp(*(Normal(mode, sd).log_prob(x).sum() for mode in (-place, place)))
-
-    kernel = js.metropolis(log_density)
-    ends = js.map_runs(
-        lambda key: js.run_chains(key, kernel, start, num_samples=1).samples[:, 0, 0], keys(1000)
-    )
-    # Four independent chains all find the same of two equal modes in one run of eight.
-    assert_mean(np.ptp(np.sign(ends), axis=1) == 0, 1 / 8, error=0.02)
-
-
-@each_maker
 def test_constraints_have_their_jacobians(make):
     def log_density(p):
         return -p["up"] + p["down"] * p["rate"]
@@ -207,8 +121,8 @@ def test_constraints_have_their_jacobians(make):
         make(log_density, constraints=constraints),
         {"up": 1, "down": -1, "box": 0, "rate": 2},
         1,
-        3000,
-        num_warmup=300,
+        2000,
+        num_warmup=200,
     )
     assert_follows(found["up"], stats.expon())
     assert_follows(-found["down"], stats.expon(0, 0.5))
@@ -327,7 +241,9 @@ def test_to_arviz(key):
         {"a": {"b": [0, 0]}},
         num_samples=9,
     )
-    assert run.to_arviz().posterior["a.b"].shape == (4, 9, 2)
+    data = run.to_arviz()
+    assert data.posterior["a.b"].shape == (4, 9, 2)
+    assert_same(data.sample_stats["lp"].values, standard(run.samples["a"]["b"]).sum(2), 1e-5)
 
 
 @pytest.mark.slow

@@ -50,6 +50,7 @@ KERNELS = {
     "slice, at its limit": js.slice_sampler(
         log_density, width=0.3, max_steps=2, constraints=POSITIVE
     ),
+    "nuts": js.nuts(log_density, constraints=POSITIVE),
     "gibbs with metropolis": gibbs_with(js.metropolis),
     "gibbs with slice and nuts": gibbs_with(
         functools.partial(js.slice_sampler, constraints=js.positive),
@@ -118,7 +119,8 @@ def test_tuned_chains_reach_the_target_repeat_and_resume(kernel, key):
 @each_kernel
 @pytest.mark.slow
 def test_float64_and_fresh_keys(kernel, x64):
-    checked = kernel is not KERNELS["gibbs with slice and nuts"]  # NUTS trips the checker alone
+    # BlackJAX's NUTS trips the checker by itself.
+    checked = all(kernel is not KERNELS[name] for name in KERNELS if "nuts" in name)
     start = {"a": np.float64(2), "b": np.ones(2)}
     with jax.debug_key_reuse(checked), no_noise_used_twice():
         run = js.run_chains(jax.random.key(0), kernel, start, num_samples=20, num_warmup=20)

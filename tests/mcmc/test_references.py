@@ -113,17 +113,31 @@ def kidscore_momiq(data):
     return log_density, {"beta": np.zeros(2), "sigma": 1}, {"sigma": js.positive}
 
 
+def kidscore_interaction(data):
+    school, iq = np.array(data["mom_hs"]), np.array(data["mom_iq"])
+    design = np.c_[np.ones(len(iq)), school, iq, school * iq]
+
+    def log_density(p):
+        fit = Normal(design @ p["beta"], p["sigma"])
+        return fit.log_prob(data["kid_score"]).sum() + Cauchy(0, 2.5).log_prob(p["sigma"])
+
+    return log_density, {"beta": np.zeros(4), "sigma": 1}, {"sigma": js.positive}
+
+
 @pytest.mark.parametrize("make", [js.metropolis, js.slice_sampler])
-@pytest.mark.parametrize("posterior", [eight_schools_noncentered, arK, garch11, kidscore_momiq])
+@pytest.mark.parametrize(
+    "posterior", [eight_schools_noncentered, arK, garch11, kidscore_momiq, kidscore_interaction]
+)
 def test_posteriordb(posterior, make, reference, key):
     stored = json.loads(reference(f"posteriordb/{posterior.__name__}.json").read_text())
     log_density, start, constraints = posterior(stored["data"])
     run = js.run_chains(key, make(log_density, constraints=constraints), start, num_samples=5000)
 
     def published(field):
+        """Where no error is given, it is that of 10,000 independent draws."""
         found = {}
         for name, values in stored["reference"].items():
-            found.setdefault(name.partition("[")[0], []).append(values[field])
+            found.setdefault(name.partition("[")[0], []).append(values.get(field, values["sd"] / 100))
         return {name: np.squeeze(values) for name, values in found.items() if name in start}
 
     assert_posterior(run, published("mean"), published("mcse_mean"))
