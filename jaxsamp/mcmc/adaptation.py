@@ -103,8 +103,8 @@ def learn_alone(
 ) -> tuple[jax.Array, Search]:
     """A factor that is typical of the batch, and this chain's search, under `each_chain`.
 
-    `height` gives the log density at an offset from where the chain stands. It is probed at
-    `reach` times each column.
+    `height` gives the log density at an offset from where the chain stands. A column times
+    `reach` spans about three sds.
     """
     factor = search.factor * jnp.exp(lesson.growth)
     if factor.ndim == 2 and len(factor) > 1:
@@ -150,15 +150,16 @@ def _conjugated(factor: jax.Array, height: Callable[[jax.Array], jax.Array]) -> 
     rows, columns = jnp.triu_indices(len(factor))
 
     def bend(pair: jax.Array) -> jax.Array:
-        a, b = take(factor.T, pair) / 2
+        a, b = take(factor.T, pair) / 4
         corners = jax.vmap(height)(jnp.stack([a - b, b - a, a + b, -a - b]))
         return (corners[:2] - corners[2:]).sum()
 
     bends = lax.map(bend, jnp.stack([rows, columns], 1)).astype(factor.dtype)
     hessian = jnp.zeros_like(factor).at[rows, columns].set(bends).at[columns, rows].set(bends)
-    # A column along which the density is flat, convex or cut off stays as it is.
-    is_bent = (diagonal(hessian) > _LEAST_BEND) & jnp.isfinite(diagonal(hessian))
-    scales = jnp.sqrt(jnp.where(is_bent, diagonal(hessian), 1))
+    # A column along which the density is flat or cut off stays as it is.
+    own = jnp.abs(diagonal(hessian))
+    is_bent = (own > _LEAST_BEND) & jnp.isfinite(own)
+    scales = jnp.sqrt(jnp.where(is_bent, own, 1))
     couplings = jnp.where(
         is_bent & is_bent[:, None] & jnp.isfinite(hessian),
         jnp.clip(hessian / scales / scales[:, None], -1, 1),
@@ -171,8 +172,8 @@ def _conjugated(factor: jax.Array, height: Callable[[jax.Array], jax.Array]) -> 
 
 
 def _median(factor: jax.Array, healthy: jax.Array) -> jax.Array:
-    """Of the healthy chains' factors, that of the middle size."""
-    size = jnp.log(jnp.abs(factor).reshape(len(factor), -1).max(1)).sum()
+    """Of the healthy chains' factors, that of the middle volume, which one that has collapsed lacks."""
+    size = jnp.linalg.slogdet(factor)[1] if factor.ndim == 2 else jnp.log(factor).sum()
     sizes = lax.all_gather(jnp.where(healthy, size, jnp.inf), CHAINS)
-    middle = jnp.argsort(sizes)[jnp.maximum((sizes < jnp.inf).sum() - 1, 0) // 2]
+    middle = jnp.argsort(sizes)[(sizes < jnp.inf).sum() // 2]
     return lax.psum(jnp.where(lax.axis_index(CHAINS) == middle, factor, 0), CHAINS)

@@ -100,15 +100,17 @@ class Continuous(Kernel):
         state, lesson = self.explore(key, state, stage)
         given = state.search, lesson, state.status == 0
 
+        # The curvature of an estimated density shows through its noise only over a long way.
+        reach = self.reach(size) * (1 if state.log_prior is None else 3)
+
         def height(offset: jax.Array) -> jax.Array:
-            # If the density is an estimate, sharing its noise helps the differences.
             return self.evaluate(
                 state.position, state.inner + offset, derive(key, 0, 1)
             ).log_density
 
         factor, search = lax.cond(
             stage.is_alone,
-            lambda: adaptation.learn_alone(*given, step, height, self.reach(size)),
+            lambda: adaptation.learn_alone(*given, step, height, reach),
             lambda: adaptation.learn_together(
                 state.tuning.factor, *given, stage.steps_together, self.pace(size)
             ),
