@@ -172,7 +172,7 @@ def _conjugated(factor: jax.Array, height: Callable[[jax.Array], jax.Array]) -> 
 
 
 def _median(factor: jax.Array, healthy: jax.Array) -> jax.Array:
-    """Of the healthy chains' factors, that of the middle volume, which one that has collapsed lacks."""
+    """The healthy chains' factor of middle volume: neither a stray's nor a flat one."""
     size = jnp.linalg.slogdet(factor)[1] if factor.ndim == 2 else jnp.log(factor).sum()
     sizes = lax.all_gather(jnp.where(healthy, size, jnp.inf), CHAINS)
     middle = jnp.argsort(sizes)[(sizes < jnp.inf).sum() // 2]

@@ -17,12 +17,12 @@ from jaxsamp._jax.random import Key, as_key, derive, split_key
 from jaxsamp._jax.user_code import as_optional_function
 from jaxsamp.core.arrays import as_count, as_rows, leading_size
 from jaxsamp.core.resolution import require_resolved_floats
-from jaxsamp.core.trees import PyTree, invalid_value, only_where, select
+from jaxsamp.core.trees import PyTree, invalid_value, only_where
 from jaxsamp.distributions import tree
 from jaxsamp.mcmc.batch import chain_axes, each_chain, has_tuning, resume_chains, start_chains
 from jaxsamp.mcmc.foreign import as_kernel
-from jaxsamp.mcmc.kernel import NO_GRADIENT, Kernel, State
-from jaxsamp.mcmc.result import Chains, ChainsState, Totals, conclude
+from jaxsamp.mcmc.kernel import NO_GRADIENT, Kernel, State, Totals
+from jaxsamp.mcmc.result import Chains, ChainsState, conclude
 
 _ONE_EACH = "With per_chain=True, give every variable a row for each chain."
 
@@ -137,7 +137,7 @@ def _begin(
         states, first = start_chains(kernel, initial, keys, per_chain), jnp.zeros((), jnp.int32)
 
     def one(key: Key, state: State) -> tuple[State, Any]:
-        return state, _block(kernel, record, key[None], None, state, 1, None)[1]
+        return state, _block(kernel, record, key[None], None, state, True, None)[1]
 
     draws, totals, moved = jax.eval_shape(lambda: each_chain(one, keys, states)[1])
     shape = plan.num_chains, plan.num_samples
@@ -148,28 +148,23 @@ def _begin(
 
 
 def _block(
-    kernel: Kernel, record: Any, keys: Key, count: Any, state: State, num_live: Any, kept: Any
+    kernel: Kernel, record: Any, keys: Key, count: Any, state: State, is_live: Any, kept: Any
 ) -> tuple[State, tuple[PyTree, Totals, PyTree]]:
-    """One chain's next steps, of which the first `num_live` come after warm-up.
+    """One chain's next steps, which count if they come after warm-up and so are live.
 
     It gives the draws of those that are `kept`, or of all, and what to add to the tally.
     """
-    new, (positions, statuses, infos) = kernel.steps(keys, count, state)
-    sound = (jnp.arange(len(keys)) < num_live) & (statuses == 0)
-    rows = positions, {"acceptance_rate": infos.acceptance_rate, **infos.stats}, sound
+    new, (positions, stats, totals) = kernel.steps(keys, count, state)
+    rows = positions, stats, jnp.arange(len(keys)) < totals.num_steps
     positions, stats, valid = rows if kept is None else take(rows, jnp.minimum(kept, len(keys) - 1))
     draws = only_where(valid, (jax.vmap(lambda x: _kept(record, x))(positions), stats))
-    counts = Totals(
-        sound.astype(jnp.int32),
-        infos.num_capped,
-        infos.num_divergent,
-        infos.block_rates,
-        infos.num_proposals.astype(float),  # which can pass the largest int32
-        infos.num_invalid,
+    # Over a whole run, their number can pass the largest int32.
+    totals = totals._replace(num_proposals=totals.num_proposals.astype(float))
+    moved = jax.tree.map(jnp.not_equal, *map(kernel.continuous_part, (state, new)))
+    totals, moved = jax.tree.map(
+        lambda x: jnp.where(is_live, x, jnp.zeros_like(x)), (totals, moved)
     )
-    totals = jax.tree.map(lambda x: select(sound, x, 0).sum(0, x.dtype), counts)
-    ends = map(kernel.continuous_part, (state, new))
-    return new, (draws, totals, jax.tree.map(lambda a, b: (a != b) & (num_live > 0), *ends))
+    return new, (draws, totals, moved)
 
 
 def _kept(record: Any, position: PyTree) -> PyTree:
@@ -222,7 +217,7 @@ def _advance(
 
         def one(keys: Key, state: State) -> tuple[State, Any]:
             limit, chosen = None if is_even else count, kept if plan.thin > 1 else None
-            return _block(kernel, record, keys, limit, state, num_live, chosen)
+            return _block(kernel, record, keys, limit, state, number >= 0, chosen)
 
         states, (draws, *news) = each_chain(
             one, derive(key, numbers, families[:, None]), tally.states
@@ -245,4 +240,4 @@ def _advance(
 
 def _finish(draws: PyTree, tally: _Tally, *, plan: _Plan) -> Chains:
     final = ChainsState(tally.states, tally.first_step + plan.num_warmup + plan.num_steps)
-    return conclude(draws[0], draws[1], tally.totals, tally.moved, final, plan.thin)
+    return conclude(draws[0], draws[1], tally.totals, tally.moved, final, plan.num_steps, plan.thin)

@@ -14,6 +14,7 @@ from jaxsamp.mcmc.kernel import Info, Kernel, State, info, standing
 
 # ArviZ's name for each of BlackJAX's, and of NumPyro's.
 _STATS = {
+    "acceptance_rate": "acceptance_rate",
     "is_divergent": "diverging",
     "diverging": "diverging",
     "energy": "energy",

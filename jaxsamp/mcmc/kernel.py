@@ -72,7 +72,7 @@ def info(
     """The `Info` of a kernel that has one block."""
     rate = jnp.asarray(accepted, jnp.float32)
     capped, divergent, proposals, invalid = (
-        jnp.full(rate.shape, count, jnp.int32)
+        jnp.asarray(count, jnp.int32)
         for count in (num_capped, num_divergent, num_proposals, num_invalid)
     )
     return Info(
@@ -80,12 +80,36 @@ def info(
     )
 
 
+class Totals(NamedTuple):
+    """Sums of `Info` over the steps that came before any failure."""
+
+    num_steps: jax.Array
+    num_capped: jax.Array
+    num_divergent: jax.Array
+    block_rates: jax.Array
+    num_proposals: jax.Array
+    num_invalid: jax.Array
+
+
+def totals(happened: Info, num_steps: Any) -> Totals:
+    """The `Totals` of so many steps, whose sums `happened` holds, or zeros if there are none."""
+    sums = Totals(
+        jnp.asarray(num_steps, jnp.int32),
+        happened.num_capped,
+        happened.num_divergent,
+        happened.block_rates,
+        happened.num_proposals,
+        happened.num_invalid,
+    )
+    return jax.tree.map(lambda x: jnp.where(num_steps > 0, x, 0), sums)
+
+
 class Steps(NamedTuple):
-    """What each of a block of steps left behind."""
+    """What a block of steps left behind."""
 
     positions: PyTree
-    statuses: jax.Array
-    infos: Info
+    stats: dict[str, jax.Array]
+    totals: Totals
 
 
 class Kernel(Struct):
@@ -142,15 +166,22 @@ class Kernel(Struct):
     def steps(self, keys: Key, count: Any, state: State) -> tuple[State, Steps]:
         """A step for each of the first `count` keys, or for all if `count` is None."""
 
-        def one(state: State, given: tuple[jax.Array, PyTree]) -> tuple[State, Steps]:
+        def one(carry: tuple[State, Totals], given: tuple[jax.Array, PyTree]) -> Any:
+            state, sums = carry
             new, happened = self.move(clone_keys(given[1]), state)
-            new = new if count is None else select(given[0] < count, new, state)
-            return new, Steps(new.position, new.status, happened)
+            is_taken = True if count is None else given[0] < count
+            new = new if count is None else select(is_taken, new, state)
+            sums = jax.tree.map(jnp.add, sums, totals(happened, is_taken & (new.status == 0)))
+            return (new, sums), (new.position, happened.stats)
 
         # Drawing a block's noise at once is far cheaper. An accelerator waits on each launch.
         noise = jax.vmap(self.noise, (0, None))(keys, state)
         unroll = 8 if tricks.uses("unroll") else 1
-        return lax.scan(one, state, (jnp.arange(len(keys)), noise), unroll=unroll)
+        none, each = jnp.zeros((), jnp.int32), jnp.zeros(self.num_blocks(), jnp.int32)
+        sums = Totals(none, none, none, each.astype(jnp.float32), each, each)
+        rows = jnp.arange(len(keys)), noise
+        (state, sums), (positions, stats) = lax.scan(one, (state, sums), rows, unroll=unroll)
+        return state, Steps(positions, stats, sums)
 
 
 @compiled

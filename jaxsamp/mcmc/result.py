@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxsamp._jax.loops import if_any
+from jaxsamp._jax.loops import any_in_batch
 from jaxsamp.core.status import Result, Status, brief, first_failure, require_one
 from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import PyTree, flatten, only_where, scalar_names
 from jaxsamp.mcmc import diagnostics, mixing
-from jaxsamp.mcmc.kernel import State
+from jaxsamp.mcmc.kernel import State, Totals
 
 # What has not moved in this many steps is stuck.
 _STUCK_STEPS = 100
@@ -35,17 +36,6 @@ class ChainsState(Struct):
     def status(self) -> jax.Array:
         """Each chain's status."""
         return self.states.status
-
-
-class Totals(NamedTuple):
-    """Each chain's sums of `Info`, over its steps after warm-up and before any failure."""
-
-    num_steps: jax.Array
-    num_capped: jax.Array
-    num_divergent: jax.Array
-    block_rates: jax.Array
-    num_proposals: jax.Array
-    num_invalid: jax.Array
 
 
 class _Findings(NamedTuple):
@@ -93,7 +83,9 @@ class Chains(Result):
     def to_arviz(self) -> Any:
         """An ArviZ `DataTree`, with the groups `posterior` and `sample_stats`."""
         require_one(self, rank=1)
-        return diagnostics.to_arviz(self.samples, self.sample_stats)
+        shape = jax.tree.leaves(self.samples)[0].shape[:2]
+        stats = {"diverging": np.zeros(shape, bool)} | self.sample_stats
+        return diagnostics.to_arviz(self.samples, stats)
 
     def _explain(self, status: Status, run: tuple[int, ...]) -> str:
         found = jax.tree.map(lambda x: np.asarray(x)[run[:-1]], self._findings)
@@ -121,15 +113,26 @@ class Chains(Result):
 
 
 def conclude(
-    samples: PyTree, stats: PyTree, totals: Totals, moved: PyTree, final: ChainsState, thin: int
+    samples: PyTree,
+    stats: PyTree,
+    totals: Totals,
+    moved: PyTree,
+    final: ChainsState,
+    num_steps: int,
+    thin: int,
 ) -> Chains:
-    """The result of a run. `moved` tells of each chain which continuous variables ever did."""
-    num_steps, before = stats["acceptance_rate"].shape[1] * thin, final.status
+    """The result of a run. `moved` tells of each chain which continuous variables ever did.
+
+    `totals` and `num_steps` leave out warm-up.
+    """
+    before = final.status
     # Block by block, since the many proposals of one would hide those of another.
     invalid_share = (totals.num_invalid.sum(0) / jnp.maximum(totals.num_proposals.sum(0), 1)).max()
     num_invalid = totals.num_invalid.sum(1, jnp.int32)
     is_void = (invalid_share > _TOLERATED) & (num_invalid > 0) & (before == 0)
-    samples = if_any(is_void.any(), lambda: only_where(~is_void, samples), samples)
+    # A loop of one turn or none works in place, where a branch would copy the draws.
+    turns = any_in_batch(is_void.any()).astype(int)
+    samples = lax.fori_loop(0, turns, lambda _, x: only_where(~is_void, x), samples)
     hard = first_failure({Status.INVALID_DENSITY: is_void}, before)
     sound = hard == 0
 

@@ -19,10 +19,10 @@ from jaxsamp.core.arrays import as_count, as_lengths
 from jaxsamp.core.constraints import FreeSpace
 from jaxsamp.core.status import Status
 from jaxsamp.core.struct import static
-from jaxsamp.core.trees import LogDensity, PyTree, first_row, select, strongly_typed
+from jaxsamp.core.trees import LogDensity, PyTree, select, strongly_typed
 from jaxsamp.mcmc.adaptation import Lesson, Stage, Tuning, column
 from jaxsamp.mcmc.continuous import Continuous
-from jaxsamp.mcmc.kernel import Info, Kernel, State, Steps, info
+from jaxsamp.mcmc.kernel import Info, Kernel, State, Steps, info, totals
 
 # The stage counts a chain's turns of shrinkage, from zero; these come before.
 _FRESH, _LEFT, _RIGHT = -3, -2, -1
@@ -76,7 +76,7 @@ class _Machine(NamedTuple):
     free: jax.Array
     log_density: jax.Array
     log: jax.Array
-    """The vector that each step ended with, and then its log density."""
+    """Each step's last vector, and then the latest invalid one, each with its log density."""
     moved: jax.Array
     """How far the latest update in each direction went."""
     low: jax.Array
@@ -89,7 +89,6 @@ class _Machine(NamedTuple):
     num_capped: jax.Array
     num_proposals: jax.Array
     num_invalid: jax.Array
-    invalid_at: jax.Array
 
 
 class Slice(Continuous):
@@ -115,31 +114,33 @@ class Slice(Continuous):
         return uniform(key, (4, len(state.inner)), state.inner.dtype)
 
     def move(self, noise: jax.Array, state: State) -> tuple[State, Info]:
-        state, steps, _ = self._run(noise[None], 1, state, state.tuning)
-        return state, first_row(steps.infos)
+        state, _, happened, _ = self._run(noise[None], 1, state, state.tuning)
+        return state, happened._replace(stats={"lp": state.log_density})
 
     def steps(self, keys: Key, count: Any, state: State) -> tuple[State, Steps]:
         noise = jax.vmap(self.noise, (0, None))(keys, state)
-        return self._run(noise, len(keys) if count is None else count, state, state.tuning)[:2]
+        count = len(keys) if count is None else count
+        state, positions, sums, _ = self._run(noise, count, state, state.tuning)
+        return state, Steps(positions, sums.stats, totals(sums, count * (state.status == 0)))
 
     def explore(self, key: Key, state: State, stage: Stage) -> tuple[State, Lesson]:
         # The batch waits for its slowest chain, and a bracket that is too short soon grows.
         kernel = self._replace(max_steps=min(self.max_steps, _MAX_STEPS_IN_WARM_UP))
         noise = self.noise(key, state)[None]
-        state, _, moved = kernel._run(noise, 1, state, Tuning(state.search.factor))
+        state, *_, moved = kernel._run(noise, 1, state, Tuning(state.search.factor))
         return state, Lesson(moved, 0.3 * jnp.log(_JUMPS * jnp.maximum(jnp.abs(moved), 1e-4)))
 
     def _run(
         self, noise: jax.Array, count: Any, state: State, tuning: Tuning
-    ) -> tuple[State, Steps, jax.Array]:
-        """`count` steps, and how far the last one went in each direction."""
+    ) -> tuple[State, PyTree, Info, jax.Array]:
+        """`count` steps: their positions, their summed `Info`, and how far the last one went."""
         num_steps, size = len(noise), len(state.inner)
         depth, place, split, choice = jnp.moveaxis(noise, 1, 0)
         factor, lines = tuning.factor, jnp.broadcast_to(jnp.arange(size), depth.shape)
         if isinstance(tuning, _Directions):
             factor = jnp.hstack([factor, jnp.diag(tuning.widths)])
             lines += size * (choice < tuning.chances)
-        plans = jax.tree.map(jnp.ravel, (lines, jnp.log(depth), place, split))
+        plans = jnp.stack([lines, jnp.log(depth), place, split], -1).reshape(-1, 4)
         # A constant density is still sampled, so that its caps can be seen.
         is_live = (state.status == 0) | (state.status == Status.IMPROPER_DENSITY.value)
         num_updates = jnp.where(is_live, count * size, 0)
@@ -152,7 +153,7 @@ class Slice(Continuous):
         machine = _Machine(
             free=state.inner,
             log_density=state.log_density,
-            log=jnp.tile(jnp.append(state.inner, state.log_density), (num_steps, 1)),
+            log=jnp.tile(jnp.append(state.inner, state.log_density), (num_steps + 1, 1)),
             moved=jnp.zeros_like(state.inner),
             low=zero,
             high=zero,
@@ -162,32 +163,31 @@ class Slice(Continuous):
             num_capped=none,
             num_proposals=none,
             num_invalid=none,
-            invalid_at=state.inner,
         )
         machine = lax.while_loop(
             lambda m: any_in_batch(m.update < num_updates), turn, strongly_typed(machine)
         )
 
-        vectors = machine.log[:, :-1].astype(state.inner.dtype)
-        constrain = FreeSpace(self.constraints, state.position).constrain
-        # The counts of a whole block are put down to its first step.
-        is_first = jnp.arange(num_steps) == 0
-        infos = info(
-            (vectors != jnp.concatenate([state.inner[None], vectors[:-1]])).mean(1),
-            is_first * machine.num_capped,
-            num_proposals=is_first * machine.num_proposals,
-            num_invalid=is_first * machine.num_invalid,
-            lp=machine.log[:, -1],
+        vectors, last_invalid = jnp.split(
+            machine.log[:, :-1].astype(state.inner.dtype), [num_steps]
         )
-        invalid_at = constrain(machine.invalid_at)
+        constrain = FreeSpace(self.constraints, state.position).constrain
+        rates = (vectors != jnp.concatenate([state.inner[None], vectors[:-1]])).mean(1)
+        sums = info(
+            rates.sum(where=jnp.arange(num_steps) < count),
+            machine.num_capped,
+            num_proposals=machine.num_proposals,
+            num_invalid=machine.num_invalid,
+            lp=machine.log[:-1, -1],
+        )
+        invalid_at = constrain(last_invalid[0])
         new = state._replace(
             position=constrain(machine.free),
             log_density=machine.log_density,
             inner=machine.free,
             invalid_at=select(machine.num_invalid > 0, invalid_at, state.invalid_at),
         )
-        steps = Steps(jax.vmap(constrain)(vectors), jnp.full(num_steps, state.status), infos)
-        return new, steps, machine.moved
+        return new, jax.vmap(constrain)(vectors), sums, machine.moved
 
     def _turn(
         self,
@@ -215,18 +215,17 @@ class Slice(Continuous):
         within = jnp.where(give_up, 0, low + (high - low) * uniform_at(split, place, stage))
         trial = jnp.where(left, low, jnp.where(right, high, within))
         trial = materialize(trial, low)[0]  # or each of its many readers would hash again
-        tried = machine.free + trial * column(factor, line)
+        tried = machine.free + trial * column(factor, line.astype(jnp.int32))
         point = self.evaluate(like, tried)
         inside = point.log_density - machine.log_density > log_depth
 
         widen = ~shrinking & inside & (spare > 0)
         done, invalid = going & ((shrinking & inside) | give_up), going & (point.status != 0)
-        free = jnp.where(done, tried, machine.free)
-        log_density = jnp.where(done, point.log_density, machine.log_density)
+        row = jnp.where(invalid, len(machine.log) - 1, jnp.where(done, step, len(machine.log)))
         return _Machine(
-            free=free,
-            log_density=log_density,
-            log=put(machine.log, step, jnp.append(free, log_density)),
+            free=jnp.where(done, tried, machine.free),
+            log_density=jnp.where(done, point.log_density, machine.log_density),
+            log=put(machine.log, row, jnp.append(tried, point.log_density)),
             moved=jnp.where(done & (jnp.arange(size) == direction), trial, machine.moved),
             low=jnp.where(shrinking & (trial < 0), trial, low - (widen & left)),
             high=jnp.where(shrinking & (trial >= 0), trial, high + (widen & right)),
@@ -236,5 +235,4 @@ class Slice(Continuous):
             num_capped=machine.num_capped + (going & (give_up | (~shrinking & inside & ~widen))),
             num_proposals=machine.num_proposals + going,
             num_invalid=machine.num_invalid + invalid,
-            invalid_at=jnp.where(invalid, tried, machine.invalid_at),
         )

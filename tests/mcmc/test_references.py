@@ -137,7 +137,8 @@ def test_posteriordb(posterior, make, reference, key):
         """Where no error is given, it is that of 10,000 independent draws."""
         found = {}
         for name, values in stored["reference"].items():
-            found.setdefault(name.partition("[")[0], []).append(values.get(field, values["sd"] / 100))
+            value = values.get(field, values["sd"] / 100)
+            found.setdefault(name.partition("[")[0], []).append(value)
         return {name: np.squeeze(values) for name, values in found.items() if name in start}
 
     assert_posterior(run, published("mean"), published("mcse_mean"))
