@@ -19,6 +19,8 @@ NO_GRADIENT = (
     "Cannot differentiate a Markov chain, since acceptance jumps. Use importance_sample, or "
     "tune_metropolis_proposal to learn a proposal, or stop the gradient of what the kernel uses."
 )
+MOST_INVALID = 0.01
+"""The share of proposals that may have a density of NaN or +inf before a run fails."""
 
 
 class Shared(Struct):

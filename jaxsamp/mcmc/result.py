@@ -12,12 +12,12 @@ from jaxsamp.core.status import Result, Status, brief, first_failure, require_on
 from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import PyTree, flatten, only_where, scalar_names
 from jaxsamp.mcmc import diagnostics, mixing
-from jaxsamp.mcmc.kernel import State, Totals
+from jaxsamp.mcmc.kernel import MOST_INVALID, State, Totals
 
 # What has not moved in this many steps is stuck.
 _STUCK_STEPS = 100
-# The share of proposals that may be invalid, and of steps that may diverge.
-_TOLERATED = 0.01
+# The share of steps that may diverge.
+_MOST_DIVERGENT = 0.01
 
 
 class ChainsState(Struct):
@@ -90,12 +90,12 @@ class Chains(Result):
     def _explain(self, status: Status, run: tuple[int, ...]) -> str:
         found = jax.tree.map(lambda x: np.asarray(x)[run[:-1]], self._findings)
         general = super()._explain(status, run)
-        if status == Status.INVALID_DENSITY and found.invalid_share > _TOLERATED:
+        if status == Status.INVALID_DENSITY and found.invalid_share > MOST_INVALID:
             place = brief(jax.tree.map(lambda x: x[run], self.final.states.invalid_at))
             return f"at {found.invalid_share:.1%} of the proposals, such as {place}, {general}"
         if status != Status.NOT_MIXED:
             return general
-        if found.divergent_share > _TOLERATED:
+        if found.divergent_share > _MOST_DIVERGENT:
             return (
                 f"{found.divergent_share:.1%} of the steps diverged, so the chains may have missed "
                 "part of the posterior. Take smaller steps, as with a higher target_acceptance, "
@@ -129,7 +129,7 @@ def conclude(
     # Block by block, since the many proposals of one would hide those of another.
     invalid_share = (totals.num_invalid.sum(0) / jnp.maximum(totals.num_proposals.sum(0), 1)).max()
     num_invalid = totals.num_invalid.sum(1, jnp.int32)
-    is_void = (invalid_share > _TOLERATED) & (num_invalid > 0) & (before == 0)
+    is_void = (invalid_share > MOST_INVALID) & (num_invalid > 0) & (before == 0)
     # A loop of one turn or none works in place, where a branch would copy the draws.
     turns = any_in_batch(is_void.any()).astype(int)
     samples = lax.fori_loop(0, turns, lambda _, x: only_where(~is_void, x), samples)
@@ -143,7 +143,7 @@ def conclude(
         mixing.disagreement(samples, sound),
         jax.tree.map(lambda x: ~x & is_long, moved),
     )
-    unmixed = findings.divergent_share > _TOLERATED
+    unmixed = findings.divergent_share > _MOST_DIVERGENT
     for r_hat in jax.tree.leaves(findings.r_hat):
         unmixed |= r_hat.any()
     for frozen in jax.tree.leaves(findings.frozen):
