@@ -234,6 +234,19 @@ def _gradient(key: jax.Array) -> None:
     assert_estimates(ratios * (scores - score), 0, within=0.05)
 
 
+# Hiding the observation from the Kalman filter leaves the twisted one, and the same likelihood.
+_TWISTED = js.StateSpaceModel(
+    MODEL.initial, MODEL.transition, lambda a, x, u: d.Custom(log_prob=d.Normal(x, 1.0).log_prob)
+)
+
+
+@check("log_likelihood, twisted", model=_TWISTED)
+@check("marginalize", model=js.marginalize(MODEL))
+def _exact_likelihood(key: jax.Array, model: js.StateSpaceModel) -> None:
+    values = replicate(lambda key: js.log_likelihood(key, model, A, YS, num_particles=64), key, 64)
+    assert_estimates(js.check(values).value, _kalman().log_likelihood, within=2e-3, bias=1e-3)
+
+
 def _assert_smoothed(paths: Any, bias: float = 0) -> None:
     """`paths` has axes (run, path, row)."""
     mean, variance = _kalman().smoothed
@@ -249,7 +262,7 @@ def _assert_standardized(z: np.ndarray, bias: float = 0) -> None:
 @check("smooth")
 def _smooth(key: jax.Array) -> None:
     def paths(key: jax.Array) -> jax.Array:
-        return js.smooth(key, MODEL, A, YS, num_particles=2000, num_paths=1000).states
+        return js.smooth(key, _TWISTED, A, YS, num_particles=2000, num_paths=1000).states
 
     _assert_smoothed(replicate(paths, key, 256), bias=3e-3)
 

@@ -48,6 +48,8 @@ class Case:
     """How far the answers may differ, from their Monte Carlo error."""
     extra: Callable[[Any, float], str] | None = None
     """A further figure, from a result and its seconds."""
+    weight: Callable[[Any], float] = lambda result: 1.0
+    """How many runs with this result it would take to do the work."""
     quick: bool = False
     """Whether `--quick` includes it."""
 
@@ -85,7 +87,7 @@ def measure(case: Case, rounds: int = 15, budget: float = 0.5) -> list[dict[str,
                 "work": case.work,
                 "unit": case.unit,
                 "contender": name,
-                "seconds": seconds,
+                "seconds": seconds * case.weight(row["result"]),
                 "compile_seconds": max(row["first"] - seconds, 0),
                 "peak_bytes": _peak_memory(runs[name])
                 if name.startswith(OURS) or seconds < 1

@@ -11,7 +11,7 @@ from arch.data import sp500
 import jaxsamp as js
 from jaxsamp.distributions import Normal
 
-NUM_PARTICLES = 1024
+NUM_PARTICLES = 128
 
 returns = 100 * np.log(sp500.load()["Adj Close"]).diff().dropna()
 returns -= returns.mean()
@@ -25,9 +25,7 @@ model = js.StateSpaceModel(
 
 
 def log_likelihood(key: jax.Array, params: dict) -> jax.Array:
-    return js.particle_filter(
-        key, model, params, returns, num_particles=NUM_PARTICLES
-    ).log_likelihood
+    return js.log_likelihood(key, model, params, returns, num_particles=NUM_PARTICLES).value
 
 
 phi, sigma = np.meshgrid(np.linspace(0.96, 0.998, 16), np.linspace(0.1, 0.3, 16))
@@ -40,7 +38,6 @@ surface = np.asarray(
 )
 seconds = time.perf_counter() - start
 
-# The largest of many noisy estimates leans high, so the best point is measured afresh.
 best = {name: values[surface.argmax()] for name, values in grid.items()}
 run = js.check(js.particle_filter(best_key, model, best, returns, num_particles=16_384))
 
@@ -49,8 +46,7 @@ print("best:", ", ".join(f"{name} = {value:.3f}" for name, value in best.items()
 print(f"log-likelihood: {run.log_likelihood:.2f}, Monte Carlo error {run.log_likelihood_error:.2f}")
 print(f"typical Monte Carlo error of the log variance: {np.median(run.mean_error):.4f}")
 print(f"device: {jax.devices()[0].device_kind}")
-rate = phi.size * NUM_PARTICLES * len(returns) / seconds
-print(f"throughput: {rate / 1e6:.0f} million particle-steps a second, compilation included")
+print(f"the whole grid: {seconds:.1f} s, compilation included")
 
 figure, axes = plt.subplot_mosaic("aac;bbc", figsize=(13, 5.5), layout="constrained")
 axes["a"].plot(returns, color="dimgrey", linewidth=0.4)

@@ -5,6 +5,7 @@ normal component takes a score term, averaged over two parents that could have g
 the early rows' terms do not rest on a few lines of descent (Olsson and Westerborn, 2017).
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp._jax.gradients import differentiated_as
+from jaxsamp._jax.gradients import differentiated_as, tangent_only
 from jaxsamp._jax.random import Key, integers
 from jaxsamp._jax.vmap import fast_vmap
-from jaxsamp.core.trees import PyTree
-from jaxsamp.distributions import Normal, tree
+from jaxsamp.core.trees import PyTree, select
+from jaxsamp.distributions import tree
 from jaxsamp.distributions.gaussian import Gaussian, as_normal, noise_scales, to_noise
 
 Drawn = tuple[PyTree, jax.Array]
@@ -24,27 +25,32 @@ Drawn = tuple[PyTree, jax.Array]
 
 # The two routes are about as noisy where the noise has this share of the cloud's variance.
 _LEAST_NOISE = 0.075
+_SURVEYED = 64
 
 
 def by_least_noise(
-    key: Key, make: Callable[[PyTree], PyTree], parents: Drawn, drawn: Drawn, may_score: Any
+    key: Key, make: Callable[[PyTree], PyTree], parents: Drawn, drawn: Drawn, is_plain: Any
 ) -> Drawn:
-    """Draws from `make(parent)`, in which each normal component takes the steadier route."""
+    """Draws whose normal components each take the steadier route.
+
+    They keep their own unless `is_plain` says that they are from `make(parent)` itself.
+    """
     states, log_ratios = drawn
 
-    def scales(parent: PyTree, state: PyTree) -> list[Any]:
+    def spreads(parent: PyTree, state: PyTree) -> list[Any]:
         normals = ((as_normal(part), x) for part, x in tree.pair(make(parent), state, "A draw"))
         return [normal and (noise_scales(normal), x) for normal, x in normals]
 
     def is_noisy(scales: jax.Array, x: jax.Array) -> jax.Array:
-        scales, x = (jnp.moveaxis(a, 0, -1) for a in (scales, x))
-        return may_score & (jnp.square(scales).mean(-1) > _LEAST_NOISE * x.var(-1))
+        return is_plain & (jnp.square(scales).mean(0) > _LEAST_NOISE * x.var(0))
 
     def surrogate() -> Drawn:
-        found = lax.stop_gradient(fast_vmap(scales, len(log_ratios), parents[0], states))
-        masks = [pair and is_noisy(*pair) for pair in found]
-        held, scores = _scored(key, make, parents, states, len(log_ratios), masks)
-        return held, log_ratios + scores
+        some = jax.tree.map(lambda x: x[:: max(len(x) // _SURVEYED, 1)], (parents[0], states))
+        masks = [pair and is_noisy(*pair) for pair in jax.vmap(spreads)(*lax.stop_gradient(some))]
+        # The derivative is quicker to work out again than to store.
+        scored = functools.partial(_scored, key, make, parents, states, len(log_ratios), masks)
+        held, scores = jax.checkpoint(scored, prevent_cse=False)()
+        return held if is_plain is True else select(is_plain, held, states), log_ratios + scores
 
     return differentiated_as(drawn, surrogate)
 
@@ -64,8 +70,8 @@ def _scored(
     `masks` has one for each normal part, and None for the others. With no masks, all are held.
     """
 
-    def hold(parent: PyTree, state: PyTree) -> tuple[PyTree, jax.Array, Any]:
-        distribution, held, total, is_whole = make(parent), [], jnp.zeros(()), jnp.array(True)
+    def hold(distribution: PyTree, state: PyTree) -> tuple[PyTree, jax.Array, jax.Array]:
+        held, total, is_whole = [], jnp.zeros(()), jnp.array(True)
         for i, (part, x) in enumerate(tree.pair(distribution, state, "A draw")):
             if (normal := as_normal(part)) is not None:
                 mask = (noise_scales(normal) > 0) & (masks is None or masks[i])
@@ -75,20 +81,23 @@ def _scored(
                 x = lax.stop_gradient(x)
                 total += tree.score_of(part, x)
             held.append(x)
-        parts, structure = tree.split(distribution)
-        return structure.unflatten(held), total, is_whole if all(map(as_normal, parts)) else None
+        return tree.split(distribution)[1].unflatten(held), total, is_whole
 
-    held, scores, is_whole = fast_vmap(hold, size, parents[0], states)
-    if is_whole is None or parents[0] is None:
+    def one(parent: PyTree, child: PyTree, stranger: PyTree) -> Any:
+        distribution = make(parent)
+        may_adopt = parent is not None and all(map(as_normal, tree.split(distribution)[0]))
+        return hold(distribution, child), hold(distribution, stranger)[1:] if may_adopt else None
+
+    shift = integers(key, (), size)
+    strangers = jax.tree.map(lambda x: jnp.roll(x, -shift, 0), lax.stop_gradient(states))
+    (held, scores, is_whole), adopted = fast_vmap(one, size, parents[0], states, strangers)
+    if adopted is None:
         return held, scores
     # Barker's move to another parent keeps the distribution of a parent given its child.
-    shift = integers(key, (), size)
-    others, log_weights = jax.tree.map(lambda x: jnp.roll(x, shift, 0), parents)
-    _, other_scores, is_other_whole = fast_vmap(hold, size, others, states)
-    gap = log_weights + other_scores - parents[1] - scores
-    is_open = is_whole & is_other_whole & jnp.isfinite(gap)
-    chance = lax.stop_gradient(jnp.where(is_open, jax.nn.sigmoid(gap), 0))
-    return held, scores + chance * jnp.where(is_open, gap, 0)
+    other = jnp.roll(jnp.where(adopted[1], parents[1] + adopted[0], -jnp.inf), shift)
+    gap = jnp.where(is_whole, other - parents[1] - scores, -jnp.inf)
+    chance = lax.stop_gradient(jnp.where(gap < jnp.inf, jax.nn.sigmoid(gap), 0))
+    return held, scores + chance * tangent_only(gap)
 
 
 def _hold(normal: Gaussian, x: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -98,6 +107,4 @@ def _hold(normal: Gaussian, x: jax.Array, mask: jax.Array) -> tuple[jax.Array, j
     noise = jnp.where(mask, noise, lax.stop_gradient(noise))
     log_scales = jnp.log(jnp.where(noise_scales(normal) > 0, noise_scales(normal), 1))
     score = jnp.where(mask, -noise * noise / 2 - log_scales, 0).sum()
-    if isinstance(normal, Normal):
-        return jnp.where(mask, still, x), score
-    return jnp.where(mask.any(), normal.from_noise(noise), x).astype(x.dtype), score
+    return jnp.where(mask, still, normal.from_noise(noise)).astype(x.dtype), score
