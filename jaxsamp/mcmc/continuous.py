@@ -104,9 +104,8 @@ class Continuous(Kernel):
         reach = self.reach(size) * (1 if state.log_prior is None else 3)
 
         def height(offset: jax.Array) -> jax.Array:
-            return self.evaluate(
-                state.position, state.inner + offset, derive(key, 0, 1)
-            ).log_density
+            free = state.inner + offset
+            return self.evaluate(state.position, free, derive(key, 0, 1)).log_density
 
         factor, search = lax.cond(
             stage.is_alone,

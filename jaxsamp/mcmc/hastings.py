@@ -21,6 +21,7 @@ from jaxsamp.core.trees import (
     select,
 )
 from jaxsamp.distributions import tree
+from jaxsamp.distributions.base import Builtin
 from jaxsamp.mcmc.continuous import too_far
 from jaxsamp.mcmc.kernel import Info, Kernel, State, info, is_broken, log_density_at, standing
 
@@ -90,6 +91,14 @@ class Hastings(Kernel):
         value = self.target(position)
         status = standing(value, state.status)
         return state._replace(position=position, status=status, log_density=value)
+
+    def continuous_part(self, state: State) -> PyTree:
+        parts, structure = tree.split(self.distribution(state.position))
+        pairs = zip(parts, structure.flatten_up_to(state.position), strict=True)
+        # A proposal of the user's own making may mean to leave a float alone.
+        return structure.unflatten(
+            x if isinstance(part, Builtin) and is_float(x) else None for part, x in pairs
+        )
 
     def sweep_length(self, state: State) -> int:
         return 10

@@ -1,5 +1,7 @@
 """The verdict on a run: mixing, invalid proposals and divergences."""
 
+import functools
+
 import blackjax
 import jax
 import jax.numpy as jnp
@@ -72,12 +74,20 @@ def test_chains_in_two_modes_have_not_mixed(key):
         run({"x": 9.0}, per_chain=True)
 
 
-def test_a_float_that_never_moves_has_not_mixed_unless_it_is_fixed(key):
+def walk(log_density, constraints):
+    def proposal(p):
+        return {name: Normal(x, 2) for name, x in p.items()}
+
+    return js.metropolis_hastings(log_density, proposal, constraints=constraints)
+
+
+@pytest.mark.parametrize("make", [functools.partial(js.metropolis, step_size=2), walk])
+def test_a_float_that_never_moves_has_not_mixed_unless_it_is_fixed(make, key):
     def log_density(p):
         return Normal(3e9, 1e8).log_prob(p["big"]) + standard(p["small"])
 
     def run(constraints):
-        kernel = js.metropolis(log_density, step_size=2, constraints=constraints)
+        kernel = make(log_density, constraints=constraints)
         return js.run_chains(key, kernel, {"big": 2.5e9, "small": 0}, num_samples=2000)
 
     with pytest.raises(js.SamplingError, match=r"NOT_MIXED.*big never moved"):
