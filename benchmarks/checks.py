@@ -297,6 +297,11 @@ def _kernel(key: jax.Array, kernel: Callable[[], Any], **options: Any) -> None:
     _assert_normal(_draws(key, kernel(), np.zeros(2), **options))
 
 
+@check("nuts")
+def _nuts(key: jax.Array) -> None:
+    _assert_normal(_draws(key, js.nuts(_log_normal), np.zeros(2)))
+
+
 def _conditional(i: int, other: jax.Array) -> d.Normal:
     """Coordinate `i` of the normal target, given the other."""
     gain = COVARIANCE[0, 1] / COVARIANCE[1 - i, 1 - i]
@@ -332,12 +337,43 @@ def _data_augmentation(key: jax.Array) -> None:
     _assert_posterior(js.check(chains).samples["params"], t, (2 + t) ** 125 * (1 - t) ** 38 * t**34)
 
 
+def _posterior_of_a() -> tuple[np.ndarray, np.ndarray]:
+    """A grid, and the likelihood there times a standard normal prior."""
+    grid = np.linspace(-3, 3, 121)
+    return grid, np.exp([_kalman(a).log_likelihood for a in grid]) * stats.norm.pdf(grid)
+
+
+# With its transition hidden too, the model is left to the bootstrap filter.
+_SIMULATOR = js.StateSpaceModel(
+    MODEL.initial, lambda a, x, u: d.Custom(d.Normal(a * x, 1.0).sample), MODEL.observation
+)
+
+
 @check("pmmh")
 def _pmmh(key: jax.Array) -> None:
-    kernel = js.pmmh(MODEL, YS, d.Normal().log_prob, num_particles=16, step_size=0.8)
-    grid = np.linspace(-3, 3, 121)
-    density = np.exp([_kalman(a).log_likelihood for a in grid]) * stats.norm.pdf(grid)
-    _assert_posterior(_draws(key, kernel, 0.0, num_chains=512), grid, density)
+    kernel = js.pmmh(_SIMULATOR, YS, d.Normal().log_prob, num_particles=16, step_size=0.8)
+    _assert_posterior(_draws(key, kernel, 0.0, num_chains=512), *_posterior_of_a())
+
+
+def _tempered(key: jax.Array) -> Any:
+    def log_likelihood(a: jax.Array) -> jax.Array:
+        return js.log_likelihood(key, MODEL, a, YS, num_particles=1).value
+
+    return js.tempered_smc(key, d.Normal(), log_likelihood, num_particles=4000)
+
+
+def _squared(key: jax.Array) -> Any:
+    return js.smc_squared(key, _SIMULATOR, d.Normal(), YS, num_parameters=1000, num_particles=32)
+
+
+@check("tempered_smc", sampler=_tempered)
+@check("smc_squared", sampler=_squared)
+def _evidence(key: jax.Array, sampler: Callable[[jax.Array], Any]) -> None:
+    (grid, density), runs = _posterior_of_a(), replicate(sampler, key, 64)
+    ratios = np.exp(js.check(runs).log_evidence) / integrate.trapezoid(density, grid)
+    assert_estimates(ratios, 1, within=0.05, bias=0.005)
+    mean = np.average(grid, weights=density)
+    assert_estimates(runs.posterior.samples.mean(1), mean, within=0.03, bias=0.003)
 
 
 @check("path_update")
@@ -361,6 +397,15 @@ def _likelihood_fit(key: jax.Array, fit: Callable[..., Any], **options: Any) -> 
         lambda key: fit(key, MODEL, 0.3, ys, num_particles=300, **options).params, key, _FITS
     )
     assert_estimates(fits, best, within=0.05, bias=0.005)
+
+
+@check("profile_likelihood")
+def _profile(key: jax.Array) -> None:
+    """With one parameter, the profile is the likelihood."""
+    values = np.linspace(0.2, 1, 5)
+    found = js.profile_likelihood(key, MODEL, A, YS, "x", values, num_particles=1).log_likelihood
+    exact = [_kalman(a).log_likelihood for a in values]
+    assert np.allclose(found, exact, atol=1e-3), f"{found} is not {exact}"
 
 
 @check("monte_carlo_em", fit=js.monte_carlo_em, size=10, num_samples=100, num_steps=60)

@@ -142,7 +142,7 @@ def pmmh_case(ys: jax.Array, chains: int, size: int, python: str | None) -> Case
 
 
 def iterated_case(ys: jax.Array, size: int) -> Case:
-    passes, step_size, key = 10, 0.0002, keys(1)[0]
+    passes, step_size, key = 100, 0.0002, keys(1)[0]
 
     def ours() -> jax.Array:
         options = {"num_steps": passes, "step_size": step_size, "ess_threshold": 1}

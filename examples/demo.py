@@ -11,7 +11,7 @@ from arch.data import sp500
 import jaxsamp as js
 from jaxsamp.distributions import Normal
 
-NUM_PARTICLES = 128
+NUM_PARTICLES = 32
 
 returns = 100 * np.log(sp500.load()["Adj Close"]).diff().dropna()
 returns -= returns.mean()

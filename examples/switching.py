@@ -41,7 +41,9 @@ marginal = js.marginalize(model, ["level", "slope"])
 run = js.check(js.particle_filter(key, marginal, None, levels, num_particles=200))
 plain = js.particle_filter(key, model, None, levels, num_particles=20_000)
 print(f"marginalised, 200 particles: {run.log_likelihood:.1f} ± {run.log_likelihood_error:.1f}")
-print(f"as written, 20,000 particles: {plain.log_likelihood:.1f}, {js.Status(plain.status).name}")
+print(
+    f"as written, 20,000 particles: {plain.log_likelihood:.1f}, {js.Status(int(plain.status)).name}"
+)
 
 figure, (upper, lower) = plt.subplots(2, figsize=(10, 5.5), sharex=True, layout="constrained")
 js.plot.states(run, times=years, component=lambda x: x["slope"][0], ax=upper)

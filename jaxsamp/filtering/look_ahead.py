@@ -18,7 +18,7 @@ from jaxsamp._jax.indexing import take
 from jaxsamp._jax.linearity import AFFINE, CONSTANT, degrees
 from jaxsamp._jax.loops import any_in_batch
 from jaxsamp._jax.programs import Program
-from jaxsamp._jax.random import Key, derive, normal
+from jaxsamp._jax.random import Key, derive
 from jaxsamp.core.matrices import apply
 from jaxsamp.core.trees import PyTree, first_row, is_finite, select
 from jaxsamp.distributions import tree
@@ -121,7 +121,7 @@ def _is_linear(smoother: Smoother) -> bool:
 def _has_one_mode(smoother: Smoother, twist: Twist, factors: jax.Array) -> jax.Array:
     """Whether each observation is concave and well fitted, along a line through its centre."""
     path = twist.here.centre
-    direction = normal(jax.random.key(0), path.shape, path.dtype)
+    direction = jnp.cos(jnp.arange(path.size, dtype=path.dtype).reshape(path.shape) ** 1.5)
     direction = apply(factors, direction / jnp.linalg.norm(direction, axis=-1, keepdims=True))
     radii = jnp.array([*(-r for r in _RADII[::-1]), 0, *_RADII], path.dtype)
     probes = path + radii[:, None, None] * direction

@@ -41,7 +41,7 @@ class SmoothResult(Result):
     states: PyTree
     """x_1 to x_T, with axes (path, row, ...)."""
     mean: PyTree
-    """The mean of the paths at each row."""
+    """The mean of the paths at each row, or the exact one."""
     variance: PyTree
     num_distinct: jax.Array
     """How many different particles the paths pass through at each row. A few are too few."""
@@ -67,8 +67,10 @@ def smooth(
 ) -> SmoothResult:
     """Draw paths of the state given the whole series, by FFBS. The transition needs a density.
 
-    Memory grows as the rows times the particles plus the paths. `num_moves` is the number of
-    other ancestors that a path tries at each row; the other options are `particle_filter`'s.
+    With no `proposal`, it looks ahead as `log_likelihood` does, and is the Kalman smoother for a
+    linear-Gaussian model. Memory grows as the rows times the particles plus the paths. `num_moves`
+    is the number of other ancestors that a path tries at each row; the other options are
+    `particle_filter`'s.
     """
     key = as_key(key)
     params, observations, inputs = as_problem(model, params, observations, inputs)
