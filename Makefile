@@ -51,7 +51,7 @@ gpu-check: .venv-gpu-check/ready
 
 .venv-gpu-check/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -q -e . $(ACCELERATOR_JAX) $(PINS)
+	$(@D)/bin/python -m pip install -q -e ".[nuts]" $(ACCELERATOR_JAX) $(PINS)
 	touch $@
 
 $(BIN)/python:

@@ -29,6 +29,10 @@ CASES = {
         "whole jobs maximise a likelihood",
     ),
     "unroll": ("Metropolis, cheap 1,024 chains x 1,000", "Gibbs 1,024 chains x 1,000"),
+    "vector_first": (
+        "slice, regression 4 chains x 200",
+        "Metropolis, regression 1,024 chains x 200",
+    ),
     "wide_vectors": (*HEADLINE, "binomial 1,000,000"),
 }
 """The cases in which a trick should matter most. Any other trick gets `HEADLINE`."""

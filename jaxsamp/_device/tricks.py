@@ -17,6 +17,7 @@ CPU = frozenset(
         "polynomial_sine",
         "quick_compile",
         "skip_idle_work",
+        "vector_first",
         "wide_vectors",
     }
 )

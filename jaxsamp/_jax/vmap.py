@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxsamp._device import batch_last, short_axes, tricks
+from jaxsamp._device import batch_last, short_axes, tricks, vector_first
 from jaxsamp._jax.gradients import refuse_gradient
 from jaxsamp._jax.programs import Program
 from jaxsamp.core.trees import PyTree, describe_row
@@ -43,5 +43,9 @@ def with_fast_vmap(fn: Callable[[PyTree], PyTree], x: PyTree, no_gradient: str) 
         outputs = batch_last.evaluate(program.jaxpr, inputs, size, {"jit", "custom_jvp_call"})
         return program.arrange(outputs), program.arrange([True] * len(outputs))
 
-    chosen = call if batch_last.is_faster(program.equations()) else program
+    def turned(captured: list[Any], leaves: list[Any]) -> PyTree:
+        return program.arrange(vector_first.evaluate(program.jaxpr, [*captured, *leaves]))
+
+    batch_first: Any = turned if tricks.uses("vector_first") else program
+    chosen = call if batch_last.is_faster(program.equations()) else batch_first
     return refuse_gradient(chosen(*lax.stop_gradient(args)), args, no_gradient)

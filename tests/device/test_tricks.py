@@ -45,6 +45,12 @@ def chains(key):
     return js.run_chains(key, kernel, np.zeros(3), num_samples=11, num_warmup=0).samples
 
 
+def regressions(key):
+    design = np.linspace(-1, 1, 120).reshape(40, 3)
+    kernel = js.metropolis(lambda x: -jnp.cosh(design @ x - 1).sum() - x @ x, step_size=0.2)
+    return js.run_chains(key, kernel, np.zeros(3), num_samples=11, num_warmup=0).samples
+
+
 def normalizers(key):
     return jax.vmap(lambda x: (peak_and_sums(x), jax.grad(lambda x: peak_and_sums(x)[1])(x)))(
         jnp.asarray(LOGS)
@@ -88,6 +94,7 @@ USES = {
     "polynomial_sine": [noise],
     "skip_idle_work": [filters],
     "unroll": [filters, chains],
+    "vector_first": [regressions],
     "windowed_prefix_sum": [sums],
 }
 OPTIONS = {"quick_compile", "wide_vectors"}
