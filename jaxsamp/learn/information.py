@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxsamp._jax.random import Key, derive
+from jaxsamp._jax.random import Key, derive, fork
 from jaxsamp.core.constraints import FreeSpace
 from jaxsamp.core.matrices import diagonal, product
 from jaxsamp.core.status import Status, first_failed, first_failure
@@ -21,6 +22,11 @@ from jaxsamp.learn.surface import Surface
 _GRADIENTS, _VALUES = 4, 8
 # How much of the information along an axis one row's score may stand for.
 _MOST_SHARE = 0.1
+# Of many parameters, only some pairs are probed in each survey, so that its cost stays linear.
+_PAIRS_AN_AXIS = 3
+# How far the products may be from the second differences, in sds of one filter's log-likelihood.
+_SLACK = 2.5
+_LEAST_REACH = 1.5
 # A direction is flat if the data supply less than this share of the curvature that its frame fits.
 _FLAT = 0.1
 
@@ -70,7 +76,7 @@ def from_gradients(
     differences = jnp.moveaxis(behind - ahead, 0, -1) / 2
     noise = jnp.sqrt(_by_kind(surface, surface.pool(variance)))
     reach = jnp.sqrt(jnp.maximum(jnp.clip(12 * noise, 0.0025, 1), 3 * noise))
-    information = _where_sound((differences + differences.mT) / 2, sides, reach)
+    information = _where_sound((differences + differences.mT) / 2, sides.is_sound.all(0), reach)
     scatter = _moments(centre.values, centre.is_sound)[1]
     blur = (noise / reach**2).max() / 2**0.5
     is_felt = (centre.details != 0).any(0) | (sides.details != 0).any((0, 1))
@@ -85,33 +91,43 @@ def from_values(
 ) -> tuple[Reading, Survey]:
     """Differences of the log-likelihood, for a model with no gradient.
 
-    Correlations come from the outer products of each row's score (Berndt, Hall, Hall and Hausman,
-    1974), so that the probes grow in number as the parameters do, and not as their pairs.
+    Second differences are noisy. The outer products of each row's score (Berndt, Hall, Hall and
+    Hausman, 1974) are not, but match the information only near the maximum of a true model, and
+    only if many rows bear on each parameter. So those are used, as far as the first agree.
     """
 
     def one(key: Key, index: jax.Array, row: jax.Array) -> PyTree:
         found = surface.filter(key, index, row)
         return found.value, jnp.nan_to_num(found.steps), found.status
 
-    centre, sides = _probe(key, surface, one, point, frame, _VALUES)
+    (pairs_key, key), size = fork(key, 2), point.shape[1]
+    pairs = np.transpose(np.triu_indices(size, 1))
+    i, j = jax.random.permutation(pairs_key, pairs)[: _PAIRS_AN_AXIS * size].T
+    axes = jnp.concatenate([frame, frame[..., i] + frame[..., j]], -1)
+    centre, sides = _probe(key, surface, one, point, axes, _VALUES)
     value, variance = _moments(centre.values, centre.is_sound)
     variance = jnp.maximum(variance, _moments(centre.details, centre.is_sound)[1].sum(-1))
     variances = jnp.broadcast_to(variance[:, None], point.shape)
-    noise = jnp.sqrt(surface.pool(variances))
-    reach = jnp.maximum(2 * jnp.sqrt(_by_kind(surface, noise**2)), 1.5)
+    noise = jnp.sqrt(_by_kind(surface, surface.pool(variances)))
+    reach = jnp.maximum(jnp.minimum(2 * noise, jnp.sqrt(8 * noise)), _LEAST_REACH)
 
     is_sound = sides.is_sound.all(0)
-    scores = jnp.moveaxis(select(is_sound, sides.details[0] - sides.details[1], 0), 0, 1) / 2
+    differences = select(is_sound, sides.details[0] - sides.details[1], 0)
+    scores = jnp.moveaxis(differences[:size], 0, 1) / 2
     shares = jnp.square(scores / reach[:, None]).max(1, keepdims=True)
     outer = product(scores / jnp.maximum(shares / _MOST_SHARE, 1), scores.mT)
-    # The products match the information only near the maximum of a true model, and only if many
-    # rows bear on each parameter. So they are held to what the second differences allow.
-    bends = surface.pool(jnp.where(is_sound, 2 * value - sides.values.sum(0), 0).T)
-    most = surface.total(jnp.abs(bends) + 3 * noise)
-    outer *= jnp.minimum(most / surface.total(surface.pool(diagonal(outer)) + 1e-30), 1)
-    lacking = jnp.maximum(bends - noise - surface.pool(diagonal(outer)), 0)
-    lacking /= surface.pool(jnp.ones_like(point))
-    information = _where_sound(outer + lacking[..., None] * jnp.eye(len(reach)), sides, reach)
+
+    bends = jnp.where(is_sound, 2 * value - sides.values.sum(0), jnp.nan).T
+    crossed, own = (bends[:, size:] - bends[:, i] - bends[:, j]) / 2, np.arange(size)
+    second = jnp.full_like(outer, jnp.nan).at[:, own, own].set(bends[:, :size])
+    second = second.at[:, i, j].set(crossed).at[:, j, i].set(crossed)
+
+    def pool(terms: jax.Array) -> jax.Array:
+        return jnp.where(surface.is_shared[:, None] & surface.is_shared, terms.sum(0), terms)
+
+    gap, slack = pool(second - outer), _SLACK * jnp.sqrt(pool(variances[..., None] + 0 * outer))
+    excess = jnp.nan_to_num(gap - jnp.clip(gap, -slack, slack)) / pool(jnp.ones_like(outer))
+    information = _where_sound(outer + excess, is_sound[:size], reach)
     survey = Survey(scores.sum(-1), information, variances / 2, variance, reach, jnp.zeros(()))
     return _reading(centre), survey
 
@@ -183,7 +199,7 @@ def _probe(
     repeats: int,
 ) -> tuple[_Probes, _Probes]:
     """Probes at the point, as (repeat, series), and around it, as (side, axis, series)."""
-    size, axes = point.shape[1], jnp.moveaxis(frame, -1, 0)
+    size, axes = frame.shape[-1], jnp.moveaxis(frame, -1, 0)
     offsets = jnp.concatenate([jnp.zeros((repeats, *point.shape), point.dtype), axes, -axes])
     numbers = jnp.concatenate([size + jnp.arange(repeats), jnp.arange(2 * size) % size])
     found = surface.probe(fn, derive(key, numbers), point + offsets)
@@ -209,9 +225,9 @@ def _by_kind(surface: Surface, pooled: jax.Array) -> jax.Array:
     return jnp.where(shared, means.mean(where=shared), means.mean(where=~shared))
 
 
-def _where_sound(information: jax.Array, sides: _Probes, reach: jax.Array) -> jax.Array:
+def _where_sound(information: jax.Array, is_sound: jax.Array, reach: jax.Array) -> jax.Array:
     """An axis on which a filter failed is taken to be four times too long."""
-    is_sound = sides.is_sound.all(0).T & jnp.isfinite(diagonal(information))
+    is_sound = is_sound.T & jnp.isfinite(diagonal(information))
     return jnp.where(is_sound[..., None] & is_sound[:, None], information, jnp.diag(16 * reach**2))
 
 

@@ -26,8 +26,10 @@ from jaxsamp.weights.resampling import Resampler
 _AIM, _TOLERANCE = 0.3, 1.0
 # Over one pass the walk spreads this many standard errors, but no further than this in a logarithm.
 _HOT, _COLD, _WIDEST = 4.0, 0.5, 0.6
+# It halves at each review with no gain, which goes on being counted once the walk is cold.
+_STALLED = _COLD / 4
 _PASSES_A_REVIEW = 4
-_ROUNDS, _ROUNDS_AT_THE_ENDS = 4, 12
+_ROUNDS, _ROUNDS_AT_THE_ENDS = 4, 16
 # A user's walk ends at this share of its first size, and this share of its passes is averaged.
 _COOLING, _AVERAGED = 0.04, 0.1
 
@@ -173,18 +175,19 @@ def _review(
     search = select(follows, search._replace(target=old.swarm.mean, num_quiet=0), search)
     level = jnp.maximum(before, after)
     heat = jnp.where(level >= old.level + margin, old.heat, old.heat / 2)
-    heat = jnp.where(is_last, _COLD, jnp.maximum(heat, _COLD))
+    heat = jnp.where(is_last, _COLD, heat)
 
-    def round_of(key: Key, search: newton.Search) -> newton.Search:
-        return newton.improve(key, surface, from_values, search, _AIM)
+    def round_of(key: Key, ends: Any) -> Any:
+        search = newton.improve(key, surface, from_values, ends[0], _AIM)
+        return newton.second_look(surface, search, ends[1], search.is_done(_AIM) | (heat <= _STALLED))
 
-    def goes_on(search: newton.Search) -> jax.Array:
-        return jnp.where(heat <= _COLD, ~search.is_done(_AIM), ~search.fits)
+    def goes_on(ends: Any) -> jax.Array:
+        is_ready = jnp.where(heat <= _COLD, ends[0].is_done(_AIM), ends[0].fits)
+        return ~is_ready & (ends[0].reading.status == 0)
 
     most = jnp.where((number == 0) | is_last, _ROUNDS_AT_THE_ENDS, _ROUNDS)
-    search = newton.repeat(rounds_key, round_of, search, goes_on, most)
-    search, first = newton.second_look(surface, search, old.first, _AIM)
-    axes = heat * search.frame / search.survey.reach
+    search, first = newton.repeat(rounds_key, round_of, (search, old.first), goes_on, most)
+    axes = jnp.maximum(heat, _COLD) * search.frame / search.survey.reach
     widths = jnp.abs(axes).max((0, 1), where=surface.is_bent[:, None], initial=_WIDEST)
     swarm = gathered(search.target, axes * _WIDEST / widths, surface.settings.num_particles)
     at_start = jnp.where(number == 0, jnp.minimum(before, after), old.at_start)

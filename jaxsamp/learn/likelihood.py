@@ -99,9 +99,10 @@ class _Newton(FilterMethod):
             return select(goes_on, new, search)
 
         new = if_any(goes_on, improved, search)
-        new, first = newton.second_look(surface, new, first, _AIM)
+        value, _, status = new.reading
+        new, first = newton.second_look(surface, new, first, new.is_done(_AIM))
         carry = new, first, count + goes_on
-        return Step(surface.params(new.target), carry, new.reading.value, new.reading.status)
+        return Step(surface.params(new.target), carry, value, status)
 
     def finish(self, key: Key, end: FitState, trace: Trace, notes: None) -> LikelihoodFit:
         search, first, count = end.carry

@@ -5,7 +5,7 @@ Once nothing is left to gain but noise, the rounds are averaged (Robbins and Mon
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from jaxsamp.core.trees import PyTree, cast_like, is_finite, select, strongly_ty
 from jaxsamp.learn.information import Reading, Survey, Surveyor, in_frame, whitening
 from jaxsamp.learn.surface import Surface
 
+T = TypeVar("T")
+
 # No probe or step takes a logarithm further than this.
 _LONGEST = 1.5
 # Nor does a probe take another parameter further than this, in units of its start.
@@ -26,8 +28,8 @@ _FURTHEST = 1e8
 _MISFIT = 5
 _FIRST_FRAME, _MOST_GROWTH, _MOST_SHRINKAGE = 0.1, 10, 30
 _MOST_BLUR = 0.06
-_JUDGING_ROUNDS = 16
-_SHORTER, _LONGER = (1 / 16, 1 / 4, 3), (4, 32, 256)
+_JUDGING_ROUNDS, _PATIENCE = 16, 7
+_SHORTER, _LONGER = (1 / 16, 1 / 4, 3), (1, 4, 32, 256)
 
 
 class Search(NamedTuple):
@@ -45,6 +47,8 @@ class Search(NamedTuple):
     """How many rounds in a row have found nothing to gain."""
     fits: Any
     """Whether the last round's frame fitted the information."""
+    patience: Any
+    """For how many more rounds the start may be held, while its probes are too short to tell."""
     shortfall: jax.Array
     """How far below the maximum the noise is expected to have left the point."""
 
@@ -68,7 +72,7 @@ def begin(surface: Surface, point: jax.Array) -> Search:
     zeros, zero = jnp.zeros_like(point), jnp.zeros((), point.dtype)
     reading = Reading(zero - jnp.inf, zero, jnp.zeros((), jnp.int32))
     survey = Survey(zeros, 0 * frame, zeros, zeros[:, 0], zeros[0] + 1, zero)
-    return strongly_typed(Search(point, reading, point, frame, survey, 0, False, zero + jnp.inf))
+    return strongly_typed(Search(point, reading, point, frame, survey, 0, False, _PATIENCE, zero + jnp.inf))
 
 
 def improve(
@@ -101,13 +105,17 @@ def improve(
     by_chance = apply(change.mT**2, mean.slope_variance).sum() / 2
     allowance = 2 * weight * by_chance * (1 + 3 * (2 / surface.space.size) ** 0.5)
     is_quiet = fits & (gain < tolerance + allowance)
+    waits = (old.patience > 0) & (jnp.abs(eigenvalues).min() < _MISFIT**-2)
     if moves:
-        step, noise = apply(product(old.frame, change), slope(fresh)), mean.variance.sum() ** 0.5
-        target, found = _line_search(line_key, surface, point, step, weight, noise)
+        noise, step = mean.variance.sum() ** 0.5, apply(product(old.frame, change), slope(fresh))
+        shift = _linear_step(surface, old.frame, fresh.slope, damped * reach * reach[:, None])
+        target, found = _line_search(line_key, surface, point, step, shift, weight, noise)
+        target = jnp.where(waits, point, target)
         is_quiet &= found < 2 * tolerance + 5 * noise
 
     change *= reach
     change *= jnp.maximum(1 / (_MOST_SHRINKAGE * jnp.abs(diagonal(change))), 1)[:, None]
+    change = product(change, _alignment(surface, product(old.frame, change)))
     mean = mean._replace(
         slope=apply(change.mT, mean.slope),
         slope_variance=apply(change.mT**2, mean.slope_variance),
@@ -117,51 +125,50 @@ def improve(
     )
     count, frame = jnp.where(is_quiet, old.num_quiet + 1, 0), product(old.frame, change)
     shortfall = by_chance / jnp.maximum(old.num_quiet - 1, 1)
-    new = Search(point, reading, target, frame, mean, count, fits, shortfall)
+    new = Search(point, reading, target, frame, mean, count, fits, jnp.where(waits, old.patience - 1, 0), shortfall)
     stuck = old._replace(point=point, reading=reading, num_quiet=0, fits=False)
     return cast_like(select((reading.status == 0) & is_finite((frame, mean)), new, stuck), old)
 
 
 def second_look(
-    surface: Surface, search: Search, first: Search, tolerance: float
+    surface: Surface, search: Search, first: Search, has_ended: jax.Array
 ) -> tuple[Search, Search]:
     """The search, and its first end. That is blank unless the search has been sent back from it.
 
     While a mean is far off, a variance or a coefficient may run to the edge of its range, where its
-    logarithm has no slope to come back by. So such a parameter is started once more.
+    logarithm has no slope to come back by. Then all that is not yet clear is started once more.
     """
     start = surface.point(surface.space.position)
-    is_flat = jnp.linalg.norm(search.frame, axis=-1) > _LONGEST / 2
-    is_stranded = surface.is_bent & is_flat & (jnp.abs(search.point - start) > _LONGEST)
-    is_due = search.is_done(tolerance) & is_stranded.any() & (first.num_quiet == 0)
-    again = search._replace(target=jnp.where(is_stranded, start, search.point), num_quiet=0)
+    gaps, probes = jnp.abs(search.point - start), jnp.linalg.norm(search.frame, axis=-1)
+    is_stranded = surface.is_bent & (probes > _LONGEST / 2) & (gaps > _LONGEST)
+    is_due = has_ended & is_stranded.any() & (first.reading.value == -jnp.inf)
+    again = begin(surface, jnp.where(is_stranded | (gaps < 4 * probes), start, search.point))
     return select(is_due, (again, search), (search, first))
 
 
 def better(search: Search, first: Search, tolerance: float) -> Search:
     """The higher of a search's two ends. It has not settled if its second look was cut short."""
-    is_worse = (first.num_quiet > 0) & (search.reading.value < first.reading.value - first.noise)
+    is_worse = search.reading.value < first.reading.value - first.noise
     first = first._replace(num_quiet=jnp.where(search.has_settled(tolerance), first.num_quiet, 0))
     return select(is_worse, first, search)
 
 
 def repeat(
     key: Key,
-    round_of: Callable[[Key, Search], Search],
-    search: Search,
-    goes_on: Callable[[Search], jax.Array],
+    round_of: Callable[[Key, T], T],
+    state: T,
+    goes_on: Callable[[T], jax.Array],
     most: jax.Array | int,
-) -> Search:
-    """One round, and more for as long as the search `goes_on`, up to `most` in all."""
+) -> T:
+    """One round, and more for as long as it `goes_on`, up to `most` in all."""
 
-    def is_due(state: tuple[jax.Array, Search]) -> jax.Array:
-        number, search = state
-        return (number < most) & ((number == 0) | (goes_on(search) & (search.reading.status == 0)))
+    def is_due(both: tuple[jax.Array, T]) -> jax.Array:
+        return (both[0] < most) & ((both[0] == 0) | goes_on(both[1]))
 
-    def one(state: tuple[jax.Array, Search]) -> tuple[jax.Array, Search]:
-        return state[0] + 1, round_of(derive(key, state[0]), state[1])
+    def one(both: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+        return both[0] + 1, round_of(derive(key, both[0]), both[1])
 
-    return lax.while_loop(is_due, one, (jnp.zeros((), int), search))[1]
+    return lax.while_loop(is_due, one, (jnp.zeros((), int), state))[1]
 
 
 def judge(
@@ -173,7 +180,7 @@ def judge(
         return improve(key, surface, surveyor, search, tolerance, moves=False)
 
     def is_unclear(search: Search) -> jax.Array:
-        return ~search.is_done(tolerance)
+        return ~search.is_done(tolerance) & (search.reading.status == 0)
 
     return repeat(key, round_of, begin(surface, surface.point(params)), is_unclear, _JUDGING_ROUNDS)
 
@@ -194,11 +201,40 @@ def _damping(surface: Surface, frame: jax.Array) -> jax.Array:
     return product(unit.mT, (floor + (lengths / limits[..., None]) ** 2) * unit / shares)
 
 
+def _alignment(surface: Surface, frame: jax.Array) -> jax.Array:
+    """The rotation that brings each axis nearest to a parameter of its own.
+
+    Otherwise one curved ridge would come to bend every probe, and hide the slope of the rest.
+    """
+    unit = frame / jnp.linalg.norm(frame, axis=-1, keepdims=True)
+
+    def rotation(matrix: jax.Array, kept: jax.Array) -> jax.Array:
+        block, identity = kept[:, None] & kept, jnp.eye(len(kept), dtype=frame.dtype)
+        left, _, right = jnp.linalg.svd(jnp.where(block, matrix, identity))
+        return jnp.where(block, product(left, right).mT, 0)
+
+    return rotation(unit[0], surface.is_shared) + rotation(unit, ~surface.is_shared)
+
+
+def _linear_step(
+    surface: Surface, frame: jax.Array, slope: jax.Array, information: jax.Array
+) -> jax.Array:
+    """Newton's step with the logarithms held, which takes a far-off mean straight to the data."""
+    basis = jnp.where(surface.is_bent, 0, jnp.linalg.inv(frame))
+    sizes = surface.pool(jnp.abs(diagonal(in_frame(information, basis)))) ** 0.5
+    basis /= jnp.where(sizes > 0, sizes, 1)[:, None]
+    change = whitening(surface, in_frame(information, basis), lambda x: (jnp.abs(x) + 1e-6) ** -0.5)[0]
+    change = product(basis, change)
+    step = apply(product(frame, change), surface.pool(apply(change.mT, slope)))
+    return jnp.where(surface.is_bent, 0, step)
+
+
 def _line_search(
     key: Key,
     surface: Surface,
     point: jax.Array,
     step: jax.Array,
+    shift: jax.Array,
     weight: jax.Array,
     noise: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
@@ -206,8 +242,7 @@ def _line_search(
     limits = jnp.where(surface.is_bent, _LONGEST, jnp.inf)
     short = step / jnp.maximum(jnp.abs(step / limits).max(), 1)
     steps = [*(x * short for x in (weight, 0, *_SHORTER)), step, 8 * step]
-    # Logarithms stay out of the longest steps, which would carry them off to where all is flat.
-    steps += [jnp.where(surface.is_bent, 0, x * step) for x in _LONGER]
+    steps += [x * shift for x in _LONGER]
     points = point + jnp.clip(jnp.stack(steps), -limits, limits)
     values = surface.values(derive(key, jnp.zeros(len(points), int)), points).sum(1)
     best = jnp.argmax(values.at[0].add(2.5 * noise))
