@@ -21,9 +21,8 @@ fit = js.maximize_likelihood(
     model,
     {"mu": -1, "phi": 0.5, "sigma": 1},
     returns,
-    num_particles=500,
+    num_particles=64,
     constraints={"phi": js.interval(-1, 1), "sigma": js.positive},
-    progress=True,
 )
 print(js.check(fit))
 

@@ -27,7 +27,8 @@ from jaxsamp.filtering.settings import as_filter
 from jaxsamp.learn.iterated import iterated_filtering
 from jaxsamp.learn.likelihood import maximize_likelihood
 
-_FEWEST_POINTS, _GRID = 5, 1001
+_FEWEST_POINTS, _GRID = 5, 501
+_FAR_DOWN = 4.0
 
 
 class Curve(NamedTuple):
@@ -73,7 +74,8 @@ class Profile(Result):
                 f"Smoothing a profile needs {_FEWEST_POINTS} different values, and this has "
                 f"{len(set(xs))}. A dozen or more are better."
             )
-        return _smooth(xs, ys - ys.max(), ys.max())
+        # A fit adds its own scatter to that of the filters that evaluate it.
+        return _smooth(xs, ys, 0.2 + 5 * np.median(np.asarray(self.log_likelihood_error)[kept]))
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         """The Monte Carlo adjusted confidence interval (Ionides and others, 2017).
@@ -216,35 +218,39 @@ def _is_smooth(part: Any) -> bool:
     return not tree.is_distribution(part) or bool(getattr(part, "has_rsample", False))
 
 
-def _smooth(xs: np.ndarray, ys: np.ndarray, top: float) -> Curve:
-    """Local quadratic regression, on as many neighbours as best predict each point left out."""
-    # Far down its sides a profile is steep and noisy, and says little about the interval.
-    trust = 1 / (1 + (ys / 4) ** 2)
+def _smooth(xs: np.ndarray, ys: np.ndarray, noise: float) -> Curve:
+    """Local quadratic regression, on as many neighbours as predict the points left out well.
 
-    def local(at: float, count: int, trust: np.ndarray) -> tuple[np.ndarray, ...]:
-        """A quadratic's terms about `at`, their weights, and what gives its coefficients."""
-        distances = np.unique(np.abs(xs - at)[trust > 0])
-        gaps = (xs - at) / (1.2 * distances[min(count, len(distances)) - 1])
+    Scatter beyond `noise` is the quadratic's failure to fit, and not Monte Carlo error.
+    """
+
+    def local(at: np.ndarray, count: int, trust: np.ndarray) -> tuple[np.ndarray, ...]:
+        """A quadratic's terms about each of `at`, their weights, and what solves for it."""
+        gaps = xs - at[:, None]
+        widths = np.sort(np.abs(np.unique(xs) - at[:, None]))[:, count - 1 : count]
+        gaps /= 1.1 * widths
         weights = trust * np.maximum(1 - np.abs(gaps) ** 3, 0) ** 3
-        terms = np.vander(gaps, 3, increasing=True)
-        return terms, weights, np.linalg.pinv(terms * weights[:, None] ** 0.5) * weights**0.5
+        terms, roots = gaps[..., None] ** np.arange(3), np.sqrt(weights)[..., None]
+        return terms, weights, np.linalg.pinv(terms * roots) * roots.swapaxes(1, 2)
 
-    def surprise(count: int) -> float:
-        misses = [
-            y - local(x, count, trust * (xs != x))[2][0] @ ys for x, y in zip(xs, ys, strict=True)
-        ]
-        return (trust * np.square(misses))[(xs > xs.min()) & (xs < xs.max())].sum()
+    def fitted(at: np.ndarray, count: int, trust: np.ndarray) -> np.ndarray:
+        return local(at, count, trust)[2][:, 0] @ ys
 
-    count = min(range(_FEWEST_POINTS, len(set(xs)) + 1), key=surprise)
+    # Far down its sides a profile is steep and noisy, and says little about the interval.
+    counts = np.arange(_FEWEST_POINTS - 1, len(set(xs)) + 1)
+    trust = 1 / (1 + ((ys.max() - ys) / (_FAR_DOWN + noise)) ** 4)
+    inner = trust * (xs > xs.min()) * (xs < xs.max())
+    misses = np.array([inner @ (ys - fitted(xs, n, trust * (xs != xs[:, None]))) ** 2 for n in counts])
+    count = counts[misses <= 2 * misses.min()].max()
     grid = np.linspace(xs.min(), xs.max(), _GRID)
-    heights = np.array([local(x, count, trust)[2][0] @ ys for x in grid])
+    heights = fitted(grid, count, trust)
 
     # The delta method gives the Monte Carlo variance of the top of the quadratic there.
-    terms, weights, solver = local(grid[heights.argmax()], count, trust)
+    terms, weights, solver = (x[0] for x in local(grid[[heights.argmax()]], count, trust))
     _, slope, bend = coefficients = solver @ ys
     spare = weights @ np.square(np.eye(len(xs)) - terms @ solver).sum(1)
-    variance = weights @ np.square(ys - terms @ coefficients) / spare
+    variance = min(weights @ np.square(ys - terms @ coefficients) / spare, noise**2)
     is_inside = bend < 0 and abs(slope) < -2 * bend
     shifts = solver[1] - slope / bend * solver[2] if is_inside else solver[1]
     inflation = 1 + variance * (shifts @ shifts) / (2 * abs(bend)) if bend else 1.0
-    return Curve(grid, heights + top, inflation)
+    return Curve(grid, heights, inflation)

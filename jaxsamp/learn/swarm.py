@@ -7,7 +7,7 @@ only by their own series (Wheeler, Abkemeier and Ionides, 2025), so that the cos
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from jaxsamp.core.status import first_failed
 from jaxsamp.core.trees import PyTree, first_row, flatten
 from jaxsamp.distributions import Normal, tree
 from jaxsamp.filtering.feynman_kac import Filtering
+from jaxsamp.filtering.kalman import Kalman
+from jaxsamp.filtering.marginal import Marginalized
 from jaxsamp.filtering.model import as_state
 from jaxsamp.filtering.observations import Row, prepare
 from jaxsamp.learn.surface import Surface
@@ -104,16 +106,17 @@ def _filter(key: Key, surface: Surface, index: jax.Array, swarm: Swarm, sds: jax
     states = tree.sample_each(
         initial_key, lambda x: model.initial(at(x)), offsets, size, first_state
     )
-    augmented = model._replace(
+    augmented = (model.within(1) if isinstance(model, Marginalized) else model)._replace(
         transition=perturbed(model.transition),
         observation=lambda _, x, u: model.observation(at(x[0]), x[1], u),
     )
-    filtering = _Forgiving(augmented, None, proposal and perturbed(proposal), size)
-    cloud = engine.Cloud((offsets, states), normalize(jnp.zeros(size)))
+    kind: Any = Kalman if isinstance(model, Marginalized) else _Forgiving
+    filtering = kind(augmented, None, proposal and perturbed(proposal), size)
+    cloud = engine.Cloud(filtering.resumed((offsets, states)), normalize(jnp.zeros(size)))
     active = None if num_rows is None else jnp.arange(length) < num_rows
     rows = prepare(observations, inputs)
     result = engine.run(filtering, settings.resampling, cloud, rows, noise, {}, active)
-    (offsets, _), weights = result.last
+    offsets, weights = filtering.states(result.last.particles)[0], result.last.weights
     offsets, value = jax.vmap(flatten)(offsets), result.log_gains.sum(where=active)
     value = jnp.where((result.status == 0) & (value > _IMPOSSIBLE / 2), value, -jnp.inf)
     kept = ancestors("systematic", resampling_noise(*swarm_keys), weights, size)
