@@ -1,16 +1,16 @@
 """Panel iterated filtering, from 10 series to 100."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
 import jaxsamp as js
-from benchmarks import peers
 from benchmarks.harness import Case, Run, jitted, keys
 from benchmarks.models import SIMULATOR
 
-LENGTH, SIZE, PASSES, STEP_SIZE = 50, 500, 30, 0.001
+LENGTH, SIZE, PASSES, STEP_SIZE = 50, 500, 30, 0.0001
 
 
 def panel_case(num_series: int) -> Case:
@@ -23,26 +23,44 @@ def panel_case(num_series: int) -> Case:
         panel = js.Panel(list(ys), specific=["mu"])
         start = params | {"mu": np.full(num_series, params["mu"])}
         options = {"num_steps": PASSES, "step_size": STEP_SIZE, "ess_threshold": 1}
-        return lambda: js.iterated_filtering(
-            key, model, start, panel, num_particles=SIZE, **options
-        ).trace.objective
+        return lambda: (
+            js.iterated_filtering(
+                key, model, start, panel, num_particles=SIZE, **options
+            ).trace.objective
+        )
 
     def pomp() -> Run:
         import pandas as pd
         import pypomp
 
-        names = [f"series {i}" for i in range(num_series)]
+        def rinit(theta_: Any, key: jax.Array, covars: Any, t0: Any) -> Any:
+            return {"x": SIMULATOR.first(theta_, key, 1)[0]}
+
+        def rproc(X_: Any, theta_: Any, key: jax.Array, covars: Any, t: Any, dt: Any) -> Any:
+            return {"x": SIMULATOR.move(theta_, key, X_["x"], None)}
+
+        def dmeas(Y_: Any, X_: Any, theta_: Any, covars: Any, t: Any) -> jax.Array:
+            return SIMULATOR.log_fit(theta_, X_["x"], Y_["y"])
+
+        def unit(y: np.ndarray) -> Any:
+            frame = pd.DataFrame({"y": y.astype(float)}, 1.0 + np.arange(LENGTH))
+            theta = pypomp.PompParameters(params)
+            return pypomp.Pomp(frame, theta, ["x"], 0.0, rinit, move, dmeas=dmeas, nstep=1)
+
+        move, names = pypomp.vectorized(rproc), [f"series {i}" for i in range(num_series)]
         shared = pd.DataFrame({"shared": {name: params[name] for name in ("phi", "sigma")}})
         specific = pd.DataFrame(params["mu"], ["mu"], names)
         struct = pypomp.PanelPomp(
-            {name: peers.pomp_model(SIMULATOR, y) for name, y in zip(names, ys, strict=True)},
+            dict(zip(names, map(unit, ys), strict=True)),
             pypomp.PanelParameters({"shared": shared, "unit_specific": specific}),
         ).to_struct()
         walk = pypomp.RWSigma(dict.fromkeys(params, STEP_SIZE)).geometric_cooling(0.04)
         starts = shared.loc[struct.shared_param_names].to_numpy().T, specific.to_numpy().T[None]
 
         def fit(keys: jax.Array, *starts: jax.Array) -> jax.Array:
-            return pypomp.functional.panel_mif(struct, *starts, SIZE, PASSES, walk, keys)[0][0, 1:, 0]
+            return pypomp.functional.panel_mif(struct, *starts, SIZE, PASSES, walk, keys)[0][
+                0, 1:, 0
+            ]
 
         return jitted(fit, keys(1), *starts)
 

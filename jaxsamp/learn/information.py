@@ -119,7 +119,10 @@ def from_values(
 
     bends = jnp.where(is_sound, 2 * value - sides.values.sum(0), jnp.nan).T
     crossed, own = (bends[:, size:] - bends[:, i] - bends[:, j]) / 2, np.arange(size)
-    second = jnp.full_like(outer, jnp.nan).at[:, own, own].set(bends[:, :size])
+    # Where the model is invalid on one side, that side is taken to be low, but within reach.
+    walls = (value[:, None] - reach**2 / surface.pool(jnp.ones_like(point))).T
+    ahead, behind = jnp.where(sides.is_sound[:, :size], sides.values[:, :size], walls).mT
+    second = jnp.full_like(outer, jnp.nan).at[:, own, own].set(2 * value[:, None] - ahead - behind)
     second = second.at[:, i, j].set(crossed).at[:, j, i].set(crossed)
 
     def pool(terms: jax.Array) -> jax.Array:
@@ -127,8 +130,10 @@ def from_values(
 
     gap, slack = pool(second - outer), _SLACK * jnp.sqrt(pool(variances[..., None] + 0 * outer))
     excess = jnp.nan_to_num(gap - jnp.clip(gap, -slack, slack)) / pool(jnp.ones_like(outer))
-    information = _where_sound(outer + excess, is_sound[:size], reach)
-    survey = Survey(scores.sum(-1), information, variances / 2, variance, reach, jnp.zeros(()))
+    information = _where_sound(outer + excess, sides.is_sound[:, :size].any(0), reach)
+    survey = Survey(
+        (ahead - behind) / 2, information, variances / 2, variance, reach, jnp.zeros(())
+    )
     return _reading(centre), survey
 
 
@@ -226,7 +231,7 @@ def _by_kind(surface: Surface, pooled: jax.Array) -> jax.Array:
 
 
 def _where_sound(information: jax.Array, is_sound: jax.Array, reach: jax.Array) -> jax.Array:
-    """An axis on which a filter failed is taken to be four times too long."""
+    """An axis that could not be probed is taken to be four times too long."""
     is_sound = is_sound.T & jnp.isfinite(diagonal(information))
     return jnp.where(is_sound[..., None] & is_sound[:, None], information, jnp.diag(16 * reach**2))
 

@@ -99,7 +99,7 @@ class _Plain(FilterMethod):
     def finish(self, key: Key, end: FitState, trace: Trace, notes: Any) -> FilterFit:
         surface, (judge_key, start_key) = self.surface, fork(key, 2)
         params = self.average(end, trace, _AVERAGED)
-        search = newton.judge(judge_key, surface, from_values, params, _TOLERANCE)
+        search = newton.judge(judge_key, surface, from_values, params, _TOLERANCE, self.num_steps)
         at_start = self.panel.estimate(start_key, self.settings, self.space.position)[0]
         return self.conclude(end, trace, search, self.num_steps, at_start)
 
@@ -179,7 +179,9 @@ def _review(
 
     def round_of(key: Key, ends: Any) -> Any:
         search = newton.improve(key, surface, from_values, ends[0], _AIM)
-        return newton.second_look(surface, search, ends[1], search.is_done(_AIM) | (heat <= _STALLED))
+        return newton.second_look(
+            surface, search, ends[1], search.is_done(_AIM) | (heat <= _STALLED)
+        )
 
     def goes_on(ends: Any) -> jax.Array:
         is_ready = jnp.where(heat <= _COLD, ends[0].is_done(_AIM), ends[0].fits)

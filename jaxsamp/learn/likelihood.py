@@ -128,5 +128,7 @@ class _Optimized(Ascent, _Newton):
 
     def finish(self, key: Key, end: FitState, trace: Trace, notes: None) -> LikelihoodFit:
         params = self.average(end, trace, _AVERAGED)
-        search = newton.judge(key, self.surface, from_gradients, params, self.tolerance)
+        search = newton.judge(
+            key, self.surface, from_gradients, params, self.tolerance, self.num_steps
+        )
         return self.with_errors(end, trace, search, self.num_steps)

@@ -28,7 +28,9 @@ _FURTHEST = 1e8
 _MISFIT = 5
 _FIRST_FRAME, _MOST_GROWTH, _MOST_SHRINKAGE = 0.1, 10, 30
 _MOST_BLUR = 0.06
-_JUDGING_ROUNDS, _PATIENCE = 16, 7
+_PATIENCE = 7
+# Judging another method's end takes a round for every six of its steps, within these limits.
+_FEWEST_ROUNDS, _MOST_ROUNDS = 6, 16
 _SHORTER, _LONGER = (1 / 16, 1 / 4, 3), (1, 4, 32, 256)
 
 
@@ -72,7 +74,9 @@ def begin(surface: Surface, point: jax.Array) -> Search:
     zeros, zero = jnp.zeros_like(point), jnp.zeros((), point.dtype)
     reading = Reading(zero - jnp.inf, zero, jnp.zeros((), jnp.int32))
     survey = Survey(zeros, 0 * frame, zeros, zeros[:, 0], zeros[0] + 1, zero)
-    return strongly_typed(Search(point, reading, point, frame, survey, 0, False, _PATIENCE, zero + jnp.inf))
+    return strongly_typed(
+        Search(point, reading, point, frame, survey, 0, False, _PATIENCE, zero + jnp.inf)
+    )
 
 
 def improve(
@@ -125,7 +129,17 @@ def improve(
     )
     count, frame = jnp.where(is_quiet, old.num_quiet + 1, 0), product(old.frame, change)
     shortfall = by_chance / jnp.maximum(old.num_quiet - 1, 1)
-    new = Search(point, reading, target, frame, mean, count, fits, jnp.where(waits, old.patience - 1, 0), shortfall)
+    new = Search(
+        point,
+        reading,
+        target,
+        frame,
+        mean,
+        count,
+        fits,
+        jnp.where(waits, old.patience - 1, 0),
+        shortfall,
+    )
     stuck = old._replace(point=point, reading=reading, num_quiet=0, fits=False)
     return cast_like(select((reading.status == 0) & is_finite((frame, mean)), new, stuck), old)
 
@@ -172,17 +186,22 @@ def repeat(
 
 
 def judge(
-    key: Key, surface: Surface, surveyor: Surveyor, params: PyTree, tolerance: float
+    key: Key, surface: Surface, surveyor: Surveyor, params: PyTree, tolerance: float, num_steps: int
 ) -> Search:
     """Survey where another method has ended, until the frame fits and the verdict is clear."""
 
-    def round_of(key: Key, search: Search) -> Search:
-        return improve(key, surface, surveyor, search, tolerance, moves=False)
+    def round_of(key: Key, state: tuple[Search, Any]) -> tuple[Search, Any]:
+        search = improve(key, surface, surveyor, state[0], tolerance, moves=False)
+        return search, state[1] + (search.fits & (search.num_quiet == 0))
 
-    def is_unclear(search: Search) -> jax.Array:
-        return ~search.is_done(tolerance) & (search.reading.status == 0)
+    def is_unclear(state: tuple[Search, Any]) -> jax.Array:
+        search, num_gains_seen = state
+        return ~search.is_done(tolerance) & (num_gains_seen < 2) & (search.reading.status == 0)
 
-    return repeat(key, round_of, begin(surface, surface.point(params)), is_unclear, _JUDGING_ROUNDS)
+    start = begin(surface, surface.point(params)), jnp.zeros((), int)
+    return repeat(
+        key, round_of, start, is_unclear, min(max(num_steps // 6, _FEWEST_ROUNDS), _MOST_ROUNDS)
+    )[0]
 
 
 def _length(eigenvalues: jax.Array) -> jax.Array:
@@ -223,7 +242,9 @@ def _linear_step(
     basis = jnp.where(surface.is_bent, 0, jnp.linalg.inv(frame))
     sizes = surface.pool(jnp.abs(diagonal(in_frame(information, basis)))) ** 0.5
     basis /= jnp.where(sizes > 0, sizes, 1)[:, None]
-    change = whitening(surface, in_frame(information, basis), lambda x: (jnp.abs(x) + 1e-6) ** -0.5)[0]
+    change = whitening(
+        surface, in_frame(information, basis), lambda x: (jnp.abs(x) + 1e-6) ** -0.5
+    )[0]
     change = product(basis, change)
     step = apply(product(frame, change), surface.pool(apply(change.mT, slope)))
     return jnp.where(surface.is_bent, 0, step)

@@ -240,7 +240,9 @@ def _smooth(xs: np.ndarray, ys: np.ndarray, noise: float) -> Curve:
     counts = np.arange(_FEWEST_POINTS - 1, len(set(xs)) + 1)
     trust = 1 / (1 + ((ys.max() - ys) / (_FAR_DOWN + noise)) ** 4)
     inner = trust * (xs > xs.min()) * (xs < xs.max())
-    misses = np.array([inner @ (ys - fitted(xs, n, trust * (xs != xs[:, None]))) ** 2 for n in counts])
+    misses = np.array(
+        [inner @ (ys - fitted(xs, n, trust * (xs != xs[:, None]))) ** 2 for n in counts]
+    )
     count = counts[misses <= 2 * misses.min()].max()
     grid = np.linspace(xs.min(), xs.max(), _GRID)
     heights = fitted(grid, count, trust)

@@ -28,6 +28,7 @@ from tests.models import (
     measles,
     pound_dollar,
     volatility,
+    wrapped,
 )
 
 Z = np.random.default_rng(1).normal(size=150)
@@ -77,6 +78,32 @@ def test_iterated_filtering_arrives_on_raw_data(name, key):
     assert exact(fit.params, ys, us) > best.value - 2
     assert fit.log_likelihood_error < 0.7
     assert fit.log_likelihood == approx(exact(fit.params, ys, us), abs=4 * fit.log_likelihood_error)
+
+
+@pytest.mark.slow
+def test_the_gradient_fit_of_a_model_that_cannot_look_ahead(key):
+    ys, us, best = problem("a regressor near 100")
+    fit = js.maximize_likelihood(
+        key,
+        wrapped(model, "transition"),
+        PLAIN,
+        ys,
+        inputs=us,
+        num_particles=500,
+        constraints=CONSTRAINTS,
+    )
+    assert exact(js.check(fit).params, ys, us) > best.value - 0.5
+    assert errors_of(fit) == approx(best.errors, rel=0.2)
+
+
+@pytest.mark.slow
+def test_iterated_filtering_of_a_marginalised_model_needs_few_particles(key):
+    ys, us, best = problem("ordinary")
+    fit = js.iterated_filtering(
+        key, js.marginalize(model), PLAIN, ys, inputs=us, num_particles=20, constraints=CONSTRAINTS
+    )
+    assert exact(js.check(fit).params, ys, us) > best.value - 0.5
+    assert fit.trace.objective[fit.num_steps - 2] > best.value - 10
 
 
 def test_iterated_filtering_does_not_leave_the_maximum(key):
@@ -164,6 +191,17 @@ def test_iterated_filtering_leaves_a_start_at_which_the_data_are_impossible(key)
     fit = js.check(js.iterated_filtering(key, bounded, 0.0, ys, num_particles=500))
     assert fit.trace.objective[0] == -np.inf
     assert log_likelihood(float(fit.params)) > maximum(log_likelihood, [2.5]).value - 0.5
+
+
+@pytest.mark.slow
+def test_iterated_filtering_settles_beside_where_the_model_is_invalid(key):
+    truth = {"mu": -1.0, "phi": 0.97, "sigma": 0.3}
+    ys = js.simulate(jax.random.key(1), volatility, truth, 150).observations
+    fit = js.check(
+        js.iterated_filtering(key, volatility, truth | {"phi": 0.5}, ys, num_particles=500)
+    )
+    at_truth = js.particle_filter(key, volatility, truth, ys, num_particles=5000).log_likelihood
+    assert fit.log_likelihood > at_truth - 0.5
 
 
 @pytest.mark.slow
