@@ -44,6 +44,10 @@ def log_likelihood(
 ) -> LogLikelihood:
     """Estimate the log-likelihood. `jax.grad` of its `value` is a consistent estimate of the score.
 
+    It is a Kalman filter for a linear-Gaussian model. Where the transition has a normal part, it is
+    a twisted filter (Guarniero, Johansen and Lee, 2017) whose twist is fitted inside the call,
+    unless that would do harm. Otherwise it is the bootstrap filter.
+
     The arguments are `particle_filter`'s, and `observations` may be a `Panel`.
     """
     key = as_key(key)

@@ -224,7 +224,7 @@ def _smooth(xs: np.ndarray, ys: np.ndarray, noise: float) -> Curve:
     Scatter beyond `noise` is the quadratic's failure to fit, and not Monte Carlo error.
     """
 
-    def local(at: np.ndarray, count: int, trust: np.ndarray) -> tuple[np.ndarray, ...]:
+    def local(at: np.ndarray, count: Any, trust: np.ndarray) -> tuple[np.ndarray, ...]:
         """A quadratic's terms about each of `at`, their weights, and what solves for it."""
         gaps = xs - at[:, None]
         widths = np.sort(np.abs(np.unique(xs) - at[:, None]))[:, count - 1 : count]
@@ -233,7 +233,7 @@ def _smooth(xs: np.ndarray, ys: np.ndarray, noise: float) -> Curve:
         terms, roots = gaps[..., None] ** np.arange(3), np.sqrt(weights)[..., None]
         return terms, weights, np.linalg.pinv(terms * roots) * roots.swapaxes(1, 2)
 
-    def fitted(at: np.ndarray, count: int, trust: np.ndarray) -> np.ndarray:
+    def fitted(at: np.ndarray, count: Any, trust: np.ndarray) -> np.ndarray:
         return local(at, count, trust)[2][:, 0] @ ys
 
     # Far down its sides a profile is steep and noisy, and says little about the interval.

@@ -107,6 +107,7 @@ def _filter(key: Key, surface: Surface, index: jax.Array, swarm: Swarm, sds: jax
         initial_key, lambda x: model.initial(at(x)), offsets, size, first_state
     )
     augmented = (model.within(1) if isinstance(model, Marginalized) else model)._replace(
+        initial=lambda _: (first_row(offsets), model.initial(at(first_row(offsets)))),
         transition=perturbed(model.transition),
         observation=lambda _, x, u: model.observation(at(x[0]), x[1], u),
     )
@@ -116,8 +117,9 @@ def _filter(key: Key, surface: Surface, index: jax.Array, swarm: Swarm, sds: jax
     active = None if num_rows is None else jnp.arange(length) < num_rows
     rows = prepare(observations, inputs)
     result = engine.run(filtering, settings.resampling, cloud, rows, noise, {}, active)
-    offsets, weights = filtering.states(result.last.particles)[0], result.last.weights
-    offsets, value = jax.vmap(flatten)(offsets), result.log_gains.sum(where=active)
+    particles, weights = result.last
+    ends = jax.vmap(flatten)(filtering.states(particles)[0])
+    value = result.log_gains.sum(where=active)
     value = jnp.where((result.status == 0) & (value > _IMPOSSIBLE / 2), value, -jnp.inf)
     kept = ancestors("systematic", resampling_noise(*swarm_keys), weights, size)
-    return take(offsets, kept), weighted_mean(weights, offsets), value, result.status
+    return take(ends, kept), weighted_mean(weights, ends), value, result.status

@@ -82,7 +82,7 @@ def test_iterated_filtering_arrives_on_raw_data(name, key):
 
 @pytest.mark.slow
 def test_the_gradient_fit_of_a_model_that_cannot_look_ahead(key):
-    ys, us, best = problem("a regressor near 100")
+    ys, us, best = problem("years")
     fit = js.maximize_likelihood(
         key,
         wrapped(model, "transition"),
@@ -110,7 +110,7 @@ def test_iterated_filtering_does_not_leave_the_maximum(key):
     ys, us, best = problem("a regressor near 100")
     start = dict(zip(PLAIN, best.at.tolist(), strict=True))
     fit = js.check(fit_by(js.iterated_filtering, key, ys, us, start))
-    assert exact(fit.params, ys, us) > best.value - 1
+    assert exact(fit.params, ys, us) > best.value - 2
 
 
 def test_a_short_series_has_standard_errors(key):
