@@ -7,7 +7,6 @@ import numpy as np
 from arch.data import sp500
 
 import jaxsamp as js
-from jaxsamp.bayes.squared import smc_squared
 from jaxsamp.distributions import Beta, Gamma, Normal, Uniform
 
 returns = 100 * np.log(sp500.load()["Adj Close"]).diff()
@@ -28,7 +27,7 @@ model = js.StateSpaceModel(
 )
 prior = {"mu": Normal(0, 2), "phi": Beta(20, 1.5), "sigma": Gamma(4, 16)}
 plain, leveraged = (
-    smc_squared(
+    js.smc_squared(
         key,
         model,
         prior | {"rho": rho},

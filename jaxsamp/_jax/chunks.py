@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -42,11 +42,12 @@ def in_chunks(
     size = math.ceil(num_rows / (workers * math.ceil(num_rows / (limit * workers))))
     starts = range(0, num_rows, size * num_devices)
     chunk = stage(_chunk, given, fn=fn, size=size, spread=num_devices > 1)
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    device, x64 = jax.config.jax_default_device, jax.config.jax_enable_x64  # type: ignore[attr-defined]
     seconds = 0.0
 
     def work(start: Any, shared: PyTree, rows: PyTree) -> PyTree:
-        with jax.default_device(device):  # as a context, the setting belongs to one thread
+        # Contexts belong to one thread, and threads share compiled code only if theirs agree.
+        with jax.default_device(device), jax.enable_x64(x64):
             return chunk(None, start, shared, rows)
 
     def run(*args: PyTree) -> PyTree:
@@ -80,7 +81,7 @@ def _chunk(
     *,
     fn: Any,
     size: int,
-    spread: Hashable,
+    spread: bool,
 ) -> PyTree:
     def run(given: PyTree) -> PyTree:
         first = start + size * lax.axis_index(devices.RUNS) if spread else start

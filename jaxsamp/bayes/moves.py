@@ -29,7 +29,9 @@ _STEPS = np.array([1, 0.75, 0.4, 0.2, 0.07, 0.015])
 _EXPLORING = 0.15
 # Kendall's correlation to aim for, between states of a chain that are two apart.
 _AIM = 0.2
-# A mixture is fitted to no more points than this for each variable, and ten times as many more.
+# About this many chains are enough to measure that.
+_WATCHED = 500
+# A mixture is fitted to about this many points for each variable, as if there were ten more.
 _POINTS = 100
 
 
@@ -78,12 +80,24 @@ def refit(tuning: Tuning, free: jax.Array, weights: jax.Array, log_target: jax.A
     stride = max(len(free) // (2 * _POINTS * (free.shape[1] + 10)), 1)
     free, weights, log_target = (_halves(x)[:, ::stride] for x in (free, weights, log_target))
     weights = jnp.where(jnp.isnan(free[..., 0]), 0, weights)
+    weights = jax.vmap(_favour_peaks)(weights, log_target)
     # The states of a chain are alike, so a draw counts as half of one.
     squares = jnp.maximum(jnp.square(weights).sum(1, keepdims=True), 1e-30)
     counts = weights * weights.sum(1, keepdims=True) / squares / 2
     points = jnp.where(weights[..., None] > 0, free, tuning.mixtures.centres[:, :1]).mT
     both = jax.vmap(mixtures.refit)(tuning.mixtures, points, counts, log_target)
     return tuning._replace(mixtures=jax.vmap(mixtures.reweigh)(both, points[::-1], counts[::-1]))
+
+
+def _favour_peaks(weights: jax.Array, log_target: jax.Array) -> jax.Array:
+    """More weight for the densest points, as in a narrow mode or a funnel's neck.
+
+    They are few, and would get no component, but later stages grow from them. Among the top fifth,
+    each tenfold range of ranks gets the same weight.
+    """
+    count = len(weights) // 5
+    places = lax.top_k(jnp.where(weights > 0, log_target, -jnp.inf), count)[1]
+    return weights.at[places].multiply((count + 2) / (jnp.arange(count, dtype=weights.dtype) + 3))
 
 
 def retune(tuning: Tuning, tally: Tally, correlation: jax.Array, most_thin: int) -> Tuning:
@@ -103,7 +117,9 @@ def correlation(tuning: Tuning, starts: Particles, kept: Particles) -> jax.Array
     """Kendall's correlation at a lag of two states, of the slowest variable or the likelihood."""
 
     def watched(particles: Particles) -> jax.Array:
-        return jnp.concatenate([particles.free, particles.fit.latest[..., None]], -1)
+        values = jnp.concatenate([particles.free, particles.fit.latest[..., None]], -1)
+        halves = _halves(values)[:, :: max(len(values) // _WATCHED, 1)]
+        return halves.reshape(-1, *values.shape[1:])
 
     series = jnp.concatenate([watched(starts)[:, None], watched(kept)], 1)
     # Chains that lie far apart in the cloud are not related.
@@ -113,14 +129,21 @@ def correlation(tuning: Tuning, starts: Particles, kept: Particles) -> jax.Array
     each = agreement.sum((0, 1, 2)) / jnp.maximum(jnp.abs(agreement).sum((0, 1, 2)), 1)
     # A likelihood with a few levels may keep to one, however well the variables mix.
     slowest = each.at[-1].multiply(jnp.abs(agreement[..., -1]).mean()).max()
-    # Ranks hardly notice a small mode that chains neither enter nor leave, but its component does.
+    # Ranks hardly notice a small part that chains neither enter nor leave. Two kinds matter: a
+    # mode, which has a component, and the highest likelihoods, from which later stages grow.
     points = _halves(series[:, ::2, :-1].reshape(-1, series.shape[-1] - 1)).mT
     shares = jax.vmap(Mixture.shares)(jax.tree.map(lambda x: x[::-1], tuning.mixtures), points)
-    gaps = jnp.nan_to_num(shares - jnp.nanmean(shares, -1, keepdims=True))
-    gaps = gaps.reshape(*gaps.shape[:2], len(series) // 2, -1)
-    lagged = (gaps[..., 1:] * gaps[..., :-1]).mean((2, 3))
-    kept_to = lagged / (jnp.square(gaps).mean((2, 3)) + 2 / len(series))
-    return jnp.maximum(slowest, kept_to.max(1).mean() * 0.7)
+    modes = _persistence(shares.reshape(*shares.shape[:2], len(series) // 2, -1)).max(1).mean()
+    heights = series[:, ::2, -1]
+    is_top = heights > lax.top_k(heights.ravel(), heights.size // 30 + 2)[0][-1]
+    return jnp.max(jnp.array([slowest, modes, _persistence(is_top.astype(heights.dtype))]))
+
+
+def _persistence(shares: jax.Array) -> jax.Array:
+    """Roughly Kendall's correlation of memberships, as (..., chain, state), if many hold them."""
+    gaps = jnp.nan_to_num(shares - jnp.nanmean(shares, (-2, -1), keepdims=True))
+    lagged = (gaps[..., 1:] * gaps[..., :-1]).mean((-2, -1))
+    return 0.7 * lagged / (jnp.square(gaps).mean((-2, -1)) + 1 / shares.shape[-2])
 
 
 def run_chains(
@@ -138,7 +161,7 @@ def run_chains(
 
     def move(number: jax.Array, carry: PyTree) -> PyTree:
         old, (distances, log_mixture), tally = carry
-        keys = derive(stage.key, number, numbers)
+        keys, filter_keys = (derive(stage.key, 2 * number + i, numbers) for i in range(2))
         length = 2 * size + both.freedom + 6
         noise = _halves(jax.vmap(lambda key: normal(key, (length,), dtype))(keys)).mT
         # Half the sum of two squared normals is exponential.
@@ -150,7 +173,7 @@ def run_chains(
         is_renewal = problem.is_noisy and number == 0
         free = jnp.where(is_renewal, old.free, free)
 
-        new, status = problem.evaluate(derive_each(keys), free, stage.num_rows)
+        new, status = problem.evaluate(filter_keys, free, stage.num_rows)
         surveyed = survey(free)
         # Differences first, which keeps the digits of a large log-likelihood.
         gaps = [a - b for a, b in zip(_terms(new), _terms(old), strict=True)]
@@ -185,10 +208,6 @@ def run_chains(
     start: PyTree = particles, survey(particles.free), tally
     (*_, tally), kept = lax.scan(keep, start, jnp.arange(KEPT, dtype=jnp.int32))
     return jax.tree.map(paired, (jax.tree.map(lambda x: x.swapaxes(0, 1), kept), tally))
-
-
-def derive_each(keys: Key) -> Key:
-    return jax.vmap(lambda key: derive(key, 0))(keys)
 
 
 def _terms(particles: Particles) -> tuple[jax.Array, ...]:

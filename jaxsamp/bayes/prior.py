@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxsamp._jax.random import Key, fork, uniform
+from jaxsamp._jax.user_code import call_user
 from jaxsamp.core.constraints import Constraint, FreeSpace, fixed, interval, positive
 from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import PyTree, flatten, is_float
 from jaxsamp.distributions import Beta, Custom, Exponential, Gamma, Uniform, tree
+from jaxsamp.distributions.base import Builtin
 
 
 class Prior(Struct):
@@ -52,7 +54,7 @@ class Prior(Struct):
         position = jax.tree.map(lambda x, a: x.astype(a.dtype), exact, like)
         is_held = flatten(jax.tree.map(jnp.equal, position, exact)).all()
         parts = tree.pair(self.distribution, position, "A draw from the prior")
-        value = sum(tree.log_prob(part, x) for part, x in parts if tree.is_distribution(part))
+        value = sum(_log_prob(part, x) for part, x in parts if tree.is_distribution(part))
         inside = is_held & (log_jacobian > -jnp.inf) & jnp.isfinite(free).all()
         return position, jnp.where(inside, value + log_jacobian, -jnp.inf).astype(free.dtype)
 
@@ -74,6 +76,19 @@ class Prior(Struct):
         for part, value in tree.pair(self.distribution, like, "A draw from the prior"):
             rules += [_rule(part, leaf, next(given)) for leaf in jax.tree.leaves(value)]
         return FreeSpace(jax.tree.unflatten(jax.tree.structure(like), rules), like)
+
+
+def _log_prob(part: Any, value: PyTree) -> jax.Array:
+    """NumPyro's densities may go on past their support, which it gives as a test."""
+    result = tree.log_prob(part, value)
+    if isinstance(part, Builtin | Custom):
+        return result
+    return jnp.where(call_user(_is_supported, part, value), result, -jnp.inf)
+
+
+def _is_supported(part: Any, value: PyTree) -> Any:
+    support = getattr(part, "support", None)
+    return jnp.all(support(value)) if callable(support) else jnp.array(True)
 
 
 def _rule(part: Any, leaf: jax.Array, given: Constraint) -> Constraint:

@@ -66,6 +66,9 @@ def sample(key: Key, problem: Problem, size: int, progress: bool, least_renewal:
     def goes_on(at: Progress) -> Any:
         return (at.status == 0) & ~at.is_done & (at.renewal >= least_renewal)
 
+    def needs_rows(at: Progress) -> Any:
+        return goes_on(at) & ~at.is_due
+
     def take_rows(run: Run) -> Run:
         shared = run.key, run.progress.num_stages, run.progress.num_rows, run.block
         rows = numbers, run.particles.position, run.particles.fit.memory
@@ -74,15 +77,15 @@ def sample(key: Key, problem: Problem, size: int, progress: bool, least_renewal:
     def move(run: Run) -> Run:
         run, stage, starts = stages.resample(run)
         run = stages.take_chains(run, starts[1], *run_chains(stage, starts))
-        return _while(lambda at: goes_on(at) & ~at.is_due, take_rows, run, bar) if rows else run
+        return _while(needs_rows, take_rows, run, bar) if problem.num_rows > 1 else run
 
-    rows = problem.num_rows > 1
     try:
-        run = _while(lambda at: goes_on(at) & ~at.is_due, take_rows, run, bar)
-        return _while(goes_on, move, run, bar)
+        run = _while(needs_rows, take_rows, run, bar)
+        run = _while(goes_on, move, run, bar)
     finally:
         if bar is not None:
-            bar.finish()
+            bar.finish(run.progress)
+    return run
 
 
 def _while(
@@ -111,11 +114,14 @@ class _Bar:
     def show(self, at: Progress) -> None:
         self._call(self._update, at)
 
-    def finish(self) -> None:
-        self._call(self._close)
+    def finish(self, at: Progress) -> None:
+        self._call(self._close, at)
 
-    def _call(self, fn: Callable[..., None], *args: Any) -> None:
-        jax.debug.callback(fn, *args, ordered=True) if is_tracing() else fn(*args)
+    def _call(self, fn: Callable[[Progress], None], at: Progress) -> None:
+        if is_tracing():
+            jax.debug.callback(fn, at)
+        else:
+            fn(at)
 
     def _update(self, at: Progress) -> None:
         if self.bar is None:
@@ -126,7 +132,7 @@ class _Bar:
         self.bar.n = int(at.num_rows) - 1 + float(at.fraction)
         self.bar.update(0)
 
-    def _close(self) -> None:
+    def _close(self, _: Progress) -> None:
         if self.bar is not None:
             self.bar.close()
         self.bar = None

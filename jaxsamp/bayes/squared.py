@@ -107,7 +107,7 @@ class _Filters(Problem):
     settings: Filter
     rows: Row
 
-    pace = Pace(ess_share=0.5, most_weight=math.inf, most_thin=10)
+    pace = Pace(ess_share=0.7, most_weight=math.inf, most_thin=10)
     is_noisy = True
 
     @property

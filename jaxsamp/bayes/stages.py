@@ -23,13 +23,12 @@ from jaxsamp.bayes.particles import Fit, Pace, Particles, Problem, is_fault
 from jaxsamp.core.status import Status, either, first_failure
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.core.trees import PyTree, is_invalid, select, strongly_typed
+from jaxsamp.mcmc.kernel import MOST_INVALID
 from jaxsamp.weights.logspace import failure_of, normalize
 from jaxsamp.weights.resampling import ancestors, resampling_noise
 
 # The most rows that are taken in at once, and the most stages that one row may have.
 _BLOCK, _MOST_STAGES = 32, 5000
-# A density that cannot be computed counts as zero, at no more than this share of the points.
-_TOLERATED = 0.01
 # The chains have forgotten their starts if their correlation is below this.
 _MIXED = 0.35
 # A stage is degenerate with fewer effective draws, fewer families or less acceptance than these.
@@ -93,7 +92,7 @@ def begin(key: Key, problem: Problem, *, size: int) -> Run:
     weights = normalize(jnp.where(inside, zeros, -jnp.inf))
     causes = {
         Status.INVALID_DRAW: is_invalid(positions),
-        Status.INVALID_DENSITY: jnp.isnan(particles.log_prior).mean() > _TOLERATED,
+        Status.INVALID_DENSITY: jnp.isnan(particles.log_prior).mean() > MOST_INVALID,
         Status.BAD_START: ~inside.any(),
     }
     zero, no = jnp.zeros((), jnp.int32), jnp.zeros((), bool)
@@ -140,7 +139,9 @@ def take_rows(run: Run, memory: PyTree, gains: jax.Array) -> Run:
     before = jax.vmap(lambda x: x.normalized)(weights)[:-1]
     faults = (before * is_fault(statuses)).sum(1)
     is_low = ~jax.vmap(lambda x: run.pace.allows(x, len(run.log_weights)))(weights)[1:]
-    last = jnp.argmax(is_low | (faults > _TOLERATED) | (offsets == run.block - 1)).astype(jnp.int32)
+    last = jnp.argmax(is_low | (faults > MOST_INVALID) | (offsets == run.block - 1)).astype(
+        jnp.int32
+    )
 
     totals = jax.vmap(lambda x: x.log_total)(weights)
     places = jnp.where(offsets < last, done + offsets, total)
@@ -157,7 +158,7 @@ def take_rows(run: Run, memory: PyTree, gains: jax.Array) -> Run:
     ).advanced(
         num_rows=done,
         fraction=jnp.zeros_like(run.progress.fraction),
-        status=jnp.where(faults[last] > _TOLERATED, fault, 0),
+        status=jnp.where(faults[last] > MOST_INVALID, fault, 0),
     )
     return select(last == run.block - 1, _temper(taken), run._replace(block=last + 1))
 
@@ -226,7 +227,7 @@ def take_chains(run: Run, starts: Particles, kept: Particles, tally: Tally) -> R
     progress, correlation = run.progress, moves.correlation(run.tuning, starts, kept)
     num_tried, renewal = tally.tried.sum(), tally.renewal.mean()
     is_stuck = (tally.accepted.sum() < _LEAST_ACCEPTANCE * num_tried) | (renewal < _LEAST_RENEWAL)
-    is_faulty = tally.num_faults.sum() > _TOLERATED * num_tried
+    is_faulty = tally.num_faults.sum() > MOST_INVALID * num_tried
     is_done = (progress.num_rows == len(run.log_gains)) & (progress.fraction == 1)
     moved = _doubted(run, is_stuck)._replace(
         particles=jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), kept),

@@ -7,7 +7,6 @@ import pytest
 from scipy import special, stats
 
 import jaxsamp as js
-from jaxsamp.bayes.squared import smc_squared
 from jaxsamp.distributions import Beta, Gamma, Normal
 from tests.bayes.shared import assert_stated, simulator
 from tests.exact import approx, keys
@@ -29,7 +28,7 @@ def exact(num_rows=40):
 
 def run(key, ys=YS, num_particles=128, **options):
     sizes = {"num_parameters": 400, "num_particles": num_particles}
-    return smc_squared(key, simulator, Normal(), ys, inputs=INPUTS, **sizes, **options)
+    return js.smc_squared(key, simulator, Normal(), ys, inputs=INPUTS, **sizes, **options)
 
 
 def test_a_simulator_with_gaps_and_inputs_has_the_kalman_evidence():
@@ -75,7 +74,7 @@ def test_pound_dollar(reference, key):
         lambda p, x, u: Normal(0.0, jnp.exp(x / 2)),
     )
     prior = {"mu": Normal(0, 10**0.5), "beta": Beta(20, 1.5), "precision": Gamma(2.5, 0.025)}
-    found = smc_squared(
+    found = js.smc_squared(
         key, model, prior, pound_dollar(reference), num_parameters=400, num_particles=256
     )
     means, errors = js.check(found).posterior.expectation(usual)

@@ -11,7 +11,6 @@ from scipy import stats
 
 import jaxsamp as js
 from benchmarks.evidence import regression, two_modes
-from jaxsamp.bayes.tempered import tempered_smc
 from jaxsamp.distributions import Categorical, Custom, Exponential, Gamma, Normal, Poisson
 from tests.bayes.shared import assert_stated
 from tests.exact import approx, assert_mean, compilations, keys, output_of, python
@@ -19,7 +18,7 @@ from tests.exact import approx, assert_mean, compilations, keys, output_of, pyth
 
 def repeat(count, prior, log_likelihood, f, **options):
     """The log evidence and the expectation of `f`, each as (value or error, run)."""
-    runs = [tempered_smc(key, prior, log_likelihood, **options) for key in keys(count)]
+    runs = [js.tempered_smc(key, prior, log_likelihood, **options) for key in keys(count)]
     evidence = [(js.check(run).log_evidence, run.log_evidence_error) for run in runs]
     return np.array(evidence).T, np.array([run.posterior.expectation(f) for run in runs]).T
 
@@ -83,7 +82,7 @@ def test_whole_numbers_fixed_values_cut_priors_and_draws_that_underflow():
     assert_stated(*evidence, exact, error=0.025)
     assert_stated(*last, masses[2] / masses.sum(), error=0.004)
 
-    run = tempered_smc(jax.random.key(0), prior, log_likelihood, **options)
+    run = js.tempered_smc(jax.random.key(0), prior, log_likelihood, **options)
     draws = run.posterior.samples
     assert draws["k"].shape == (2001,) and jnp.issubdtype(draws["k"].dtype, jnp.integer)
     assert np.all(draws["sd"] == np.float32(0.7)) and draws["half"].min() > 0
@@ -97,7 +96,7 @@ def fenced(fence, beyond, x):
 
 def run_fenced(key, fence=np.inf, beyond=0.0, sd=1.0, **options):
     log_likelihood = Partial(fenced, fence, beyond)
-    return tempered_smc(key, Normal(0.0, sd), log_likelihood, num_particles=1000, **options)
+    return js.tempered_smc(key, Normal(0.0, sd), log_likelihood, num_particles=1000, **options)
 
 
 UNFENCED = stats.norm(0, 1.25**0.5).logpdf(1.0)
@@ -128,7 +127,7 @@ def test_statuses(key, capsys):
 
 def test_a_plain_call_sees_what_the_likelihood_captures_now(key):
     def run():
-        return tempered_smc(
+        return js.tempered_smc(
             key, Normal(), lambda x: fenced(np.inf, 0, x - y[0]), num_particles=1000
         )
 
@@ -184,4 +183,4 @@ def test_three_devices_share_the_work_until_ctrl_c():
 )
 def test_mistakes(prior, options, error, words, key):
     with pytest.raises(error, match=words):
-        tempered_smc(key, prior, jnp.negative, **{"num_particles": 100} | options)
+        js.tempered_smc(key, prior, jnp.negative, **{"num_particles": 100} | options)
