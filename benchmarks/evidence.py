@@ -1,17 +1,20 @@
 """Samplers of the evidence. Their settings differ, so compare the squared error times the time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsamp.bayes.tempered import tempered_smc
-from jaxsamp.distributions import Normal
+import jaxsamp as js
+from benchmarks import peers
+from benchmarks.harness import Case, Run, keys
+from benchmarks.models import VOLATILITY
+from jaxsamp.distributions import Normal, Uniform
 
-# A timed call is this many runs, one after another, so that their error can be measured.
-RUNS = 16
+Estimator = Callable[[jax.Array], Any]
+RANGES = {"mu": (-3.0, 1.0), "phi": (0.5, 1.0), "sigma": (0.0, 1.0)}
 
 
 class Target(NamedTuple):
@@ -54,7 +57,7 @@ def two_modes(size: int, narrow: float) -> Target:
 
 def blackjax_evidence(
     target: Target, size: int, moves: int, ess: float, waste_free: bool = False
-) -> Callable[[jax.Array], jax.Array]:
+) -> Estimator:
     """Adaptive tempering, by a random walk with the cloud's covariance, as one program."""
     import blackjax
     from blackjax.smc import resampling
@@ -95,8 +98,105 @@ def blackjax_evidence(
     return jax.jit(run)
 
 
-def our_evidence(target: Target, size: int) -> Callable[[jax.Array], jax.Array]:
+def our_evidence(target: Target, size: int) -> Estimator:
     prior = Normal(np.zeros(target.size), target.prior_sd)
-    return lambda key: (
-        tempered_smc(key, prior, target.log_likelihood, num_particles=size).log_evidence
+
+    def run(key: jax.Array) -> jax.Array:
+        return js.tempered_smc(key, prior, target.log_likelihood, num_particles=size).log_evidence
+
+    return run
+
+
+def repeated(estimate: Estimator, count: int) -> Run:
+    """Independent runs, one after another, so that their error can be measured."""
+    given = list(keys(count))
+    return lambda: np.array([estimate(key) for key in given], float)
+
+
+def cost(exact: float | None) -> Callable[[np.ndarray, float], str]:
+    """The error of the runs, and its square times the milliseconds of one: lower is better."""
+
+    def describe(values: np.ndarray, seconds: float) -> str:
+        if len(values) == 1:
+            return ""
+        squared = np.var(values, ddof=1) if exact is None else np.mean((values - exact) ** 2)
+        return f"(error {squared**0.5:.2g}, cost {squared * seconds * 1e3 / len(values):.2g})"
+
+    return describe
+
+
+def tempering_case(name: str, target: Target, runs: int, size: int, *peer: Any) -> Case:
+    """`peer` is the best found of BlackJAX's settings: particles, moves and the ESS to aim for."""
+    return Case(
+        f"tempered SMC, {name}",
+        f"{runs} runs x {size:,}",
+        runs,
+        "runs",
+        {
+            "jaxsamp plain": lambda: repeated(our_evidence(target, size), runs),
+            "jaxsamp jit": lambda: repeated(jax.jit(our_evidence(target, size)), runs),
+            "BlackJAX": lambda: repeated(blackjax_evidence(target, *peer), runs),
+        },
+        tolerance=0.4,
+        extra=cost(target.log_evidence),
     )
+
+
+def our_squared(ys: jax.Array, count: int, size: int) -> Estimator:
+    prior = {name: Uniform(*bounds) for name, bounds in RANGES.items()}
+    sizes = {"num_parameters": count, "num_particles": size}
+    return lambda key: js.smc_squared(key, VOLATILITY.model, prior, ys, **sizes).log_evidence
+
+
+def smcx_squared(ys: jax.Array, count: int, size: int, moves: int) -> Estimator:
+    """smcx's loop is in Python, and compiles its steps again in every call."""
+    import smcx
+
+    prior = Uniform(*np.array(list(RANGES.values())).T)
+
+    def named(vector: jax.Array) -> dict[str, jax.Array]:
+        # smcx filters a proposal even where it has no prior density, and must not meet a NaN.
+        return dict(zip(RANGES, jnp.clip(vector, prior.low + 1e-6, prior.high - 1e-6), strict=True))
+
+    def run(key: jax.Array) -> jax.Array:
+        return smcx.smc2(
+            key,
+            lambda key, count: prior.sample(key, (count,)),
+            lambda vector: prior.log_prob(vector).sum(),
+            lambda key, size, vector: VOLATILITY.first(named(vector), key, size)[:, None],
+            lambda key, x, vector: VOLATILITY.move(named(vector), key, x, None),
+            lambda y, x, vector: VOLATILITY.log_fit(named(vector), x[0], y[0]),
+            ys,
+            count,
+            size,
+            num_pmmh_steps=moves,
+            store_history=False,
+        ).marginal_loglik
+
+    return run
+
+
+def squared_case(rows: int, count: int, size: int, runs: int, python: str | None) -> Case:
+    ys = VOLATILITY.data(rows)
+    contenders = {
+        "jaxsamp plain": lambda: repeated(our_squared(ys, count, size), runs),
+        "smcx": lambda: repeated(smcx_squared(ys, count, size, moves=1), runs),
+    }
+    if runs == 1:
+        options = {"ys": ys.tolist(), "ranges": RANGES, "count": count, "size": size}
+
+        def particles() -> Run:
+            run = peers.on_particles(python, "squared", **options)
+            return lambda: np.array([run()])
+
+        contenders["particles"] = particles
+    label = f"{runs} runs x {count:,} x {size}, {rows} rows"
+    return Case("SMC², volatility", label, runs, "runs", contenders, tolerance=1, extra=cost(None))
+
+
+def cases(particles: str | None) -> Iterator[Case]:
+    yield tempering_case("regression on 30", regression(30), 4, 1000, 2000, 100, 0.5)
+    yield tempering_case("regression on 3", regression(3), 32, 10_000, 40_000, 5, 0.5)
+    yield tempering_case("two modes", two_modes(2, 0.2), 32, 20_000, 100_000, 5, 0.5)
+    yield squared_case(100, 200, 64, 1, particles)
+    yield squared_case(200, 1000, 128, 6, particles)

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import particles
-from particles import distributions, mcmc, state_space_models
+from particles import distributions, mcmc, smc_samplers, state_space_models
 
 
 def smooth(ys: list[float], params: dict[str, float], size: int) -> float:
@@ -40,7 +40,23 @@ def pmmh(
     return chain.chain.theta["mu"].mean()
 
 
+def squared(ys: list[float], ranges: dict[str, list[float]], count: int, size: int) -> float:
+    prior = {n.replace("phi", "rho"): distributions.Uniform(*r) for n, r in ranges.items()}
+    # Waste-free, with chains of four states, as ours are.
+    model = smc_samplers.SMC2(
+        ssm_cls=state_space_models.StochVol,
+        prior=distributions.StructDist(prior),
+        data=np.array(ys),
+        init_Nx=size,
+        len_chain=4,
+    )
+    run = particles.SMC(model, count // 4)
+    run.run()
+    return run.logLt
+
+
 if __name__ == "__main__":
     for line in sys.stdin:
         options = json.loads(line)
-        print({"smooth": smooth, "pmmh": pmmh}[options.pop("task")](**options), flush=True)
+        tasks = {"smooth": smooth, "pmmh": pmmh, "squared": squared}
+        print(tasks[options.pop("task")](**options), flush=True)
