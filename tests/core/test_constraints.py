@@ -5,7 +5,8 @@ import pytest
 
 import jaxsamp as js
 from jaxsamp.core.constraints import FreeSpace, ordered, positive_definite, simplex
-from tests.exact import approx, assert_same
+from jaxsamp.distributions import Categorical, MultivariateNormal, Normal
+from tests.exact import approx, assert_posterior, assert_same
 
 MATRIX = np.array([[4e4, 30, -0.1], [30, 1, 0], [-0.1, 0, 1e-6]])
 START = {
@@ -72,3 +73,78 @@ def test_mistakes_are_named():
             FreeSpace(rule, np.array(start))
     with pytest.raises(ValueError, match="one size of step"):
         FreeSpace(simplex, np.ones(3) / 3).per_coordinate(np.ones(3))
+
+
+ALL = {"cov": positive_definite, "cuts": ordered, "p": simplex}
+PLAIN = {"cov": np.eye(2), "cuts": np.array([0.0, 1]), "p": np.ones(3) / 3}
+SCALE, COUNTS = np.array([[4, 0.3], [0.3, 0.1]]), np.array([1.0, 2, 5])
+MEANS = {"cov": 6 * SCALE, "cuts": np.array([-1, 1]) / np.pi**0.5, "p": COUNTS / 8}
+
+
+def log_density(x):
+    """A Wishart with six degrees of freedom, two sorted normals, and a Dirichlet."""
+    wishart = 1.5 * jnp.linalg.slogdet(x["cov"])[1] - (np.linalg.inv(SCALE) * x["cov"]).sum() / 2
+    return wishart - (x["cuts"] ** 2).sum() / 2 + ((COUNTS - 1) * jnp.log(x["p"])).sum()
+
+
+@pytest.mark.parametrize("name", ["metropolis", "slice_sampler", "nuts"])
+@pytest.mark.slow
+def test_each_kernel_samples_the_density_as_written(name, key):
+    kernel = getattr(js, name)(log_density, constraints=ALL)
+    count = 20_000 if name == "metropolis" else 2000
+    assert_posterior(js.run_chains(key, kernel, PLAIN, num_samples=count), MEANS)
+
+
+def data_and_maximum():
+    rng = np.random.default_rng(0)
+    pairs = rng.multivariate_normal([0, 0], SCALE, 40)
+    ys = {
+        "cov": pairs,
+        "cuts": rng.normal([-3, 2], 1, (40, 2)),
+        "p": rng.choice(3, 40, p=MEANS["p"]),
+    }
+    cov, shares = pairs.T @ pairs / 40, np.bincount(ys["p"]) / 40
+    variances = {
+        "cov": cov**2 + np.outer(*[np.diag(cov)] * 2),
+        "cuts": 1,
+        "p": shares * (1 - shares),
+    }
+    best = {"cov": cov, "cuts": ys["cuts"].mean(0), "p": shares}
+    return ys, best, jax.tree.map(lambda x: np.sqrt(x / 40), variances)
+
+
+def observation(p):
+    return {
+        "cov": MultivariateNormal(jnp.zeros(2), p["cov"]),
+        "cuts": Normal(p["cuts"], 1.0),
+        "p": Categorical(p["p"]),
+    }
+
+
+@pytest.mark.parametrize("name", ["maximize_likelihood", "iterated_filtering", "monte_carlo_em"])
+@pytest.mark.slow
+def test_each_fit_finds_the_maximum(name, key):
+    ys, best, sds = data_and_maximum()
+    model = js.StateSpaceModel(
+        lambda p: Normal(), lambda p, x, u: Normal(), lambda p, x, u: observation(p)
+    )
+    if name == "monte_carlo_em":
+        path = 0.0, np.zeros(40)
+        options = {"e_step": lambda p: (Normal(), Normal(np.zeros(40))), "num_samples": 8}
+        fit = js.monte_carlo_em(
+            key,
+            lambda p, z: model.log_joint(p, z, ys),
+            PLAIN,
+            path,
+            constraints=ALL,
+            num_steps=40,
+            **options,
+        )
+    else:
+        size = 500 if name == "iterated_filtering" else 16
+        fit = getattr(js, name)(key, model, PLAIN, ys, num_particles=size, constraints=ALL)
+    for part, sd in sds.items():
+        gap = np.abs(js.check(fit).params[part] - best[part]) / sd
+        assert np.all(gap < (1 if name == "iterated_filtering" else 0.3))
+        if name != "iterated_filtering":
+            assert np.all(np.abs(fit.standard_errors[part] / sd - 1) < 0.1)
