@@ -1,7 +1,7 @@
 """Fits that follow a noisy gradient with an optax optimiser."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -79,13 +79,6 @@ class Ascent(Method):
 
     optimizer: Any
 
-    learning_rate: ClassVar[float]
-    """The first rate of the default optimiser."""
-
-    def max_norm(self) -> float:
-        """Where the default optimiser clips a gradient."""
-        raise NotImplementedError
-
     def gradient(
         self, key: Key, number: jax.Array, at: Any, free: PyTree, carry: PyTree
     ) -> Gradient:
@@ -97,13 +90,7 @@ class Ascent(Method):
         return None
 
     def _optimizer(self) -> Any:
-        if self.optimizer is not None:
-            return self.optimizer
-        # Clipping and a short memory let the steps recover from a poor start's huge gradients.
-        rate = optax.cosine_decay_schedule(self.learning_rate, self.num_steps, alpha=0.01)
-        return optax.chain(
-            optax.clip_by_global_norm(self.max_norm()), optax.adam(rate, b1=0.8, b2=0.95)
-        )
+        return self.optimizer
 
     def begin(self, key: Key) -> _Climb:
         space = self.space

@@ -103,8 +103,9 @@ class EStep(Struct):
 
             def sweep(state: State) -> tuple[State, jax.Array]:
                 keys = split_key(key, kernel.sweep_length(state))
-                state, (_, _, infos) = kernel.steps(keys, None, state)
-                return state, jnp.stack([infos.num_invalid.sum(), infos.num_proposals.sum()])
+                state, (_, _, totals) = kernel.steps(keys, None, state)
+                counts = totals.num_invalid.sum(), totals.num_proposals.sum()
+                return state, jnp.array(counts, float)
 
             if self.is_exact:
                 return sweep(state)
@@ -113,7 +114,7 @@ class EStep(Struct):
                 first, _BURN_IN + jnp.minimum(number + 1, tuning_steps), tune, state
             )
             is_renewed = (number < tuning_steps) & (kernel.sweep_length(state) == 1)
-            return lax.cond(is_renewed, lambda state: (state, jnp.zeros(2, int)), sweep, state)
+            return lax.cond(is_renewed, lambda state: (state, jnp.zeros(2)), sweep, state)
 
         given: Any = split_key(key, self.num_samples), draws
         states, counts = each_chain(lambda x, state: move(x[0], state, x[1]), given, states)

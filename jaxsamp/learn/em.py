@@ -20,11 +20,10 @@ from jaxsamp.learn.gauge import Aim, Gauge, Local, each_draw, first_gauge, measu
 from jaxsamp.learn.loop import Fit, FitState, Method, Step, Trace, run
 from jaxsamp.learn.m_step import maximize
 from jaxsamp.mcmc.gibbs import Update, mcmc_update
-from jaxsamp.mcmc.kernel import Kernel, State
+from jaxsamp.mcmc.kernel import MOST_INVALID, Kernel, State
 from jaxsamp.mcmc.slice import slice_sampler
 
 _AVERAGED = 0.5
-_MOST_INVALID = 0.01
 # In standard errors: how near a settled estimate is to the maximum, how far its trace may drift,
 # how near the user's M step is to that of `log_joint` if they agree, and what rounding may do.
 _NEAR, _DRIFT, _AGREES, _ROUNDING = 0.5, 0.1, 0.01, 1e-3
@@ -235,7 +234,7 @@ class _EM(Method):
         )
         sharp = ~(jnp.abs(value - near) < 1 + 1e-5 * jnp.abs(value))
         causes = {
-            Status.INVALID_DENSITY: notes.invalid[-self._count :].mean() > _MOST_INVALID,
+            Status.INVALID_DENSITY: notes.invalid[-self._count :].mean() > MOST_INVALID,
             Status.COLLAPSED: sharp | settling.has_collapsed(notes.movement, draws),
             Status.ZERO_GRADIENT: ~notes.is_felt.any(0).all(),
         }

@@ -63,6 +63,8 @@ class Aim(NamedTuple):
     spread: Any = 0.0
     """The slope of the log of the latents' spread, whose growth earns `reward`."""
     basis: louis.Basis | None = None
+    has_slope: Any = True
+    """Along which of its directions there is more slope than rounding would give."""
 
 
 class Local(NamedTuple):
@@ -178,7 +180,8 @@ def measure(
     curvature = louis.curvature(
         lambda x: each_draw(local.controlled, some, is_on, x).mean(), limits
     )
-    information = curvature - louis.covariance(full) - 4 * jnp.finfo(zero.dtype).eps * missing
+    rounding = 4 * jnp.finfo(zero.dtype).eps
+    information = curvature - louis.covariance(full) - rounding * missing
     measured = louis.Measured(full.mean(0), information, (slopes != 0).any(0))
 
     share = jnp.maximum(0.5 ** number.astype(zero.dtype), _LEAST_PLAIN)
@@ -187,6 +190,9 @@ def measure(
     spread = jnp.where(is_on * (number > 0), spread, 0).astype(zero.dtype)
     reward = jnp.where(number < half // 4, 1, _LEAST_REWARD * (jnp.square(spread).sum() > _FLAT))
     curvature += is_on * share * missing + reward * jnp.outer(spread, spread)
-    aim = Aim(is_on * (1 - share), reward, spread, gauge.basis.whitening(curvature))
+    basis = gauge.basis.whitening(curvature)
+    slope = product(product(measured.score + reward * spread, gauge.basis.inverse), basis.columns)
+    noise = rounding * product(jnp.abs(slopes).mean(0), jnp.abs(basis.columns))
+    aim = Aim(is_on * (1 - share), reward, spread, basis, basis.is_used & (jnp.abs(slope) > noise))
     controls = gauge.controls + product(full - plain, gauge.basis.inverse)
     return gauge._replace(scores=gauge.scores + full, controls=controls), aim, measured

@@ -33,7 +33,7 @@ def maximize(
             return (point - start) * units
         if not searches:
             return apply(gauge.basis.inverse, (point - start) * units)
-        return apply(product(gauge.basis.inverse, basis.columns), point * basis.is_used)
+        return apply(product(gauge.basis.inverse, basis.columns), point * aim.has_slope)
 
     # Differences keep the digits that a large density would lose.
     values = each_draw(local.controlled, draws, aim.weight, local.zero)

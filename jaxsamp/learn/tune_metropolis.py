@@ -20,13 +20,12 @@ from jaxsamp.learn.loop import run
 from jaxsamp.learn.tuning import Trial, Tuned, Tuner, as_family
 from jaxsamp.mcmc.batch import start_chains
 from jaxsamp.mcmc.hastings import Hastings
-from jaxsamp.mcmc.kernel import State, is_broken
+from jaxsamp.mcmc.kernel import MOST_INVALID, State, is_broken
 from jaxsamp.weights.logspace import normalize
 
 _TRIAL_STEPS = 16
 # A proposal is worse if the log of its squared jumps is lower by this.
 _WORSE = 0.2
-_MOST_INVALID = 0.01
 
 
 def tune_metropolis_proposal(
@@ -113,7 +112,7 @@ class _MetropolisTuner(Tuner):
 
         moved = jax.vmap(kernel.move)(noise, states)[0]
         objective = jnp.exp(log_size + chances.log_mean)
-        invalid = {Status.INVALID_DENSITY: is_broken(proposed.log_density).mean() > _MOST_INVALID}
+        invalid = {Status.INVALID_DENSITY: is_broken(proposed.log_density).mean() > MOST_INVALID}
         status = first_failure(invalid, first_failed(moved.status)[0])
         return Gradient(jax.grad(surrogate)(free), objective, status, moved)
 

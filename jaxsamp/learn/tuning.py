@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.tree_util import Partial
 
 from jaxsamp._jax.random import Key
@@ -48,8 +49,15 @@ class Tuner(Ascent):
 
     family: Callable[..., PyTree]
 
-    def max_norm(self) -> float:
-        return 3.0
+    learning_rate: ClassVar[float]
+    """The first rate of the default optimiser."""
+
+    def _optimizer(self) -> Any:
+        if self.optimizer is not None:
+            return self.optimizer
+        # Clipping and a short memory let the steps recover from a poor start's huge gradients.
+        rate = optax.cosine_decay_schedule(self.learning_rate, self.num_steps, alpha=0.01)
+        return optax.chain(optax.clip_by_global_norm(3.0), optax.adam(rate, b1=0.8, b2=0.95))
 
     def bind(self, q: PyTree) -> Callable[..., PyTree]:
         """The member of the family with parameters `q`, for use within the fit."""
