@@ -27,7 +27,7 @@ fit = js.monte_carlo_em(
     jnp.zeros(30),
     constraints={"spread": js.positive},
     num_samples=40,
-    num_steps=60,
+    num_steps=100,
 )
 print(js.check(fit))
 

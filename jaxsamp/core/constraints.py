@@ -40,7 +40,7 @@ class Constraint(Struct):
         return value
 
     def has_units(self, shape: Shape) -> Any:
-        """Which free numbers are in the variable's units, and are not logarithms or ratios."""
+        """Which free numbers have units, and are not logarithms."""
         return type(self) is Constraint
 
 
@@ -124,7 +124,10 @@ class _Ordered(Constraint):
 
 
 class _PositiveDefinite(Constraint):
-    """The log of the Cholesky factor's diagonal, then each row's ratios to it, free of units."""
+    """Each variable's log sd given those before it, then its slopes on their innovations.
+
+    These stay nearly independent, and finite, as a correlation nears one (Pourahmadi, 1999).
+    """
 
     def free_shape(self, shape: Shape) -> Shape:
         if len(shape) < 2 or shape[-1] != shape[-2]:
@@ -136,22 +139,25 @@ class _PositiveDefinite(Constraint):
         logs, identity = free[..., :size], jnp.eye(size, dtype=free.dtype)
         places = np.zeros((size, size), int)
         places[np.tril_indices(size, -1)] = np.arange(size, free.shape[-1])
-        factor = jnp.exp(logs)[..., None] * jnp.where(places > 0, free[..., places], identity)
+        factor = jnp.exp(logs)[..., None, :] * jnp.where(places > 0, free[..., places], identity)
         value = product(factor, factor.mT)
         value = jnp.where(places > 0, value, value.mT)
         # The matrix must survive its rounding, with room to spare for the user's own factoring.
         margin = 1 - 4 * size * jnp.finfo(free.dtype).eps * identity
         inside = jnp.isfinite(jnp.linalg.cholesky(jax.lax.stop_gradient(value) * margin))
-        slope = size * math.log(2) + (size + 1) * logs.sum(-1)
+        slope = size * math.log(2) + 2 * (np.arange(size, 0, -1, dtype=free.dtype) * logs).sum(-1)
         return value, jnp.where(inside.all((-2, -1)), slope, -jnp.inf)
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
         factor, sds = jnp.linalg.cholesky(value), jnp.sqrt(diagonal(value))
         rows, columns = np.tril_indices(value.shape[-1], -1)
-        ratios = (factor / diagonal(factor)[..., None])[..., rows, columns]
+        ratios = (factor / diagonal(factor)[..., None, :])[..., rows, columns]
         free = jnp.concatenate([jnp.log(diagonal(factor)), ratios], -1)
         symmetric = jnp.abs(value - value.mT) <= _ROUNDING * sds[..., None] * sds[..., None, :]
         return jnp.where(symmetric.all((-2, -1))[..., None], free, jnp.nan)
+
+    def has_units(self, shape: Shape) -> Any:
+        return np.arange(self.free_shape(shape)[-1]) >= shape[-1]
 
 
 positive: Constraint = _Interval(0.0, None)

@@ -16,12 +16,14 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import cg
 
-from jaxsamp.core.matrices import product
+from jaxsamp.core.matrices import apply, product
 from jaxsamp.core.trees import PyTree, first_row, flatten, is_finite, select
 
 # The curvature is averaged over this many draws and their reflections.
 _PAIRS = 4
 _SOLVER_STEPS = 100
+# A stretch may mix this many numbers, if there are this many draws for each of its entries.
+_WIDEST, _DRAWS_EACH = 4, 3
 # The density must be finite this many times further out than any draw, or it has an edge.
 _REACH = 2.0
 
@@ -32,33 +34,42 @@ class Frame(NamedTuple):
     centre: jax.Array
     shifts: jax.Array
     """(parameter, latent number)."""
-    stretches: jax.Array
-    """(parameter, latent leaf): the slope of the log of the leaf's spread about the centre."""
+    stretches: list[jax.Array]
+    """For each leaf, (parameter, k, k): a linear map about the centre, of its rows of k numbers."""
 
     def move(self, step: jax.Array, latent: PyTree) -> tuple[PyTree, jax.Array]:
         """One draw after the step, and the log Jacobian of its move."""
         unravel, (leaves, structure) = ravel_pytree(latent)[1], jax.tree.flatten(latent)
         centres = jax.tree.leaves(unravel(self.centre))
         shifts = jax.tree.leaves(unravel(product(step, self.shifts)))
-        logs = product(step, self.stretches)
-        moved = [
-            (z + shift + jnp.expm1(log) * (z - centre)).astype(z.dtype)
-            for z, shift, log, centre in zip(leaves, shifts, logs, centres, strict=True)
-        ]
-        return jax.tree.unflatten(structure, moved), (
-            logs * np.array([z.size for z in leaves])
-        ).sum()
+        moved, log_jacobian = [], jnp.zeros((), self.centre.dtype)
+        for z, centre, shift, slopes in zip(leaves, centres, shifts, self.stretches, strict=True):
+            matrix, width = (step[:, None, None] * slopes).sum(0), slopes.shape[1]
+            # The size grows exponentially, as an sd does in its logarithm, and the shape linearly.
+            log, identity = jnp.trace(matrix) / width, jnp.eye(width, dtype=matrix.dtype)
+            change = jnp.expm1(log) * (z - centre)
+            log_jacobian += z.size * log
+            if width > 1:
+                shape = matrix - log * identity
+                change += jnp.exp(log) * apply(shape, z - centre)
+                log_jacobian += z.size / width * jnp.linalg.slogdet(identity + shape)[1]
+            moved.append((z + shift + change).astype(z.dtype))
+        return jax.tree.unflatten(structure, moved), log_jacobian
 
     def after(self, step: jax.Array) -> "Frame":
         """The frame about the centre that the step leads to."""
         return self._replace(centre=self.centre + product(step, self.shifts))
 
 
-def still(zero: jax.Array, latent: PyTree) -> Frame:
+def still(zero: jax.Array, draws: PyTree) -> Frame:
     """The frame that moves nothing. `zero` is a step of no length."""
-    centre = flatten(latent)
+    centre, leaves = flatten(first_row(draws)), jax.tree.leaves(draws)
+    # A short last axis holds effects that are correlated, such as an intercept and a slope.
+    widths = [x.shape[-1] if x.ndim > 2 and x.shape[-1] <= _WIDEST else 1 for x in leaves]
+    if _DRAWS_EACH * sum(k**2 for k in widths) > len(leaves[0]):
+        widths = [1] * len(widths)
     shifts = jnp.zeros((len(zero), len(centre)), centre.dtype)
-    return Frame(centre, shifts, jnp.zeros((len(zero), len(jax.tree.leaves(latent))), centre.dtype))
+    return Frame(centre, shifts, [jnp.zeros((len(zero), k, k), centre.dtype) for k in widths])
 
 
 def fit_frame(
@@ -69,7 +80,7 @@ def fit_frame(
     The centre takes Newton steps, so it finds the posterior even if the chains are slow to. The
     shifts are its derivatives, by conjugate gradients. The stretches are by least squares.
     """
-    like = first_row(draws)
+    like, first = first_row(draws), still(zero, draws)
     unravel, rows = ravel_pytree(like)[1], jax.vmap(flatten)(draws)
     mean = rows.mean(0)
     gaps = rows - mean
@@ -100,19 +111,28 @@ def fit_frame(
         solved = jax.vmap(solve)(jnp.concatenate([pulls.mean(0)[None], drifts]))
         return centre + solved[0], solved[1:]
 
-    centre, shifts = lax.fori_loop(0, 2, newton, (mean, still(zero, like).shifts))
+    centre, shifts = lax.fori_loop(0, 2, newton, (mean, first.shifts))
     probes = jnp.stack([rows, centre + gaps, mean + _REACH * gaps, mean - _REACH * gaps])
     values = lax.map(lambda zs: jax.vmap(density, (None, 0))(zero, zs), probes)
     centre = jnp.where((values[1] - values[0]).mean() > 0, centre, mean)
 
     # By Stein's identity, each way to move the draws adds a term of mean zero to their scores.
     scores, pulls = each(zero, centre + gaps)[1]
-    terms = jax.tree.leaves(jax.vmap(unravel)(pulls * gaps))
-    stretched = jnp.stack([x.reshape(len(rows), -1).sum(1) for x in terms], 1)
+    widths, terms = [x.shape[1] for x in first.stretches], []
+    leaves = (jax.tree.leaves(jax.vmap(unravel)(x)) for x in (pulls, gaps))
+    for k, pull, gap in zip(widths, *leaves, strict=True):
+        pairs = pull.reshape(len(rows), -1, k, 1) * gap.reshape(len(rows), -1, 1, k)
+        terms.append(pairs.sum(1).reshape(len(rows), -1))
+    stretched = jnp.concatenate(terms, 1)
     stretched -= stretched.mean(0)
     shifted = scores + product(pulls, shifts.T)
-    stretches = -jnp.linalg.lstsq(stretched, shifted - shifted.mean(0))[0].T
-    helps = (shifted + product(stretched, stretches.T)).var(0) < scores.var(0)
+    sizes = jnp.linalg.norm(stretched, axis=0)
+    slopes = -jnp.linalg.lstsq(stretched / sizes, shifted - shifted.mean(0))[0].T / sizes
+    helps = (shifted + product(stretched, slopes.T)).var(0) < scores.var(0)
     is_open = is_finite(values[2:])
-    moves = select(helps & is_open, (shifts, stretches.astype(shifts.dtype)), (0, 0))
-    return Frame(centre, *moves), jax.vmap(unravel)(jnp.where(is_open, centre + gaps, rows))
+    shifts, slopes = select(helps & is_open, (shifts, slopes), (0, 0))
+    parts = jnp.split(slopes, np.cumsum(np.square(widths))[:-1], 1)
+    stretches = [x.reshape(-1, k, k) for x, k in zip(parts, widths, strict=True)]
+    return Frame(centre, shifts, stretches), jax.vmap(unravel)(
+        jnp.where(is_open, centre + gaps, rows)
+    )

@@ -30,6 +30,8 @@ from jaxsamp.learn.expansion import Frame, fit_frame, still
 
 # The information costs two gradients for each free parameter, and its square in memory.
 _MOST_PARAMETERS = 100
+# A sweep of the chains is taken to cost as much as this many pairs of gradients.
+_SWEEP = 8
 # The weight of plain EM halves at each step, down to this.
 _LEAST_PLAIN = 1e-4
 # This much reward stays if the log of the latents' spread has a variance above this.
@@ -131,7 +133,7 @@ def first_gauge(local: Local, draws: PyTree, accelerate: bool) -> Gauge | None:
         if sampler.is_exact and exists(jax.grad(local.density)):
             return gauge._replace(is_controlled=jnp.array(True))
         if not sampler.is_exact and exists(jax.hessian(local.density, (0, 1))):
-            return gauge._replace(is_controlled=jnp.array(True), frame=still(*at))
+            return gauge._replace(is_controlled=jnp.array(True), frame=still(local.zero, draws))
     return gauge
 
 
@@ -172,8 +174,8 @@ def measure(
         is_on = (gauge.is_controlled & is_finite(full)).astype(zero.dtype)
         full = jnp.where(is_on, full, plain)
     missing = louis.covariance(plain)
-    # The curvature is far less noisy than the scores' variance, so the draws take turns at it.
-    size = -(-count // len(zero))
+    # The curvature is dear, so the draws take turns, to keep near the E step's cost.
+    size = min(count, -(-count * (1 if local.sampler.is_exact else _SWEEP) // len(zero)))
     some = take(draws, (number * size + jnp.arange(size)) % count)
     # Even where the likelihood is flat, its probes must leave the latents' law much as it is.
     limits = jnp.sqrt(0.2 * latents / diagonal(missing))

@@ -6,7 +6,8 @@ import pytest
 from scipy import optimize, special, stats
 
 import jaxsamp as js
-from jaxsamp.distributions import Beta, Binomial, Categorical, Normal, Poisson
+from jaxsamp.distributions import Beta, Binomial, Categorical, MultivariateNormal, Normal, Poisson
+from jaxsamp.learn.expansion import fit_frame
 from tests.exact import approx, assert_mean, assert_posterior, keys
 from tests.models import level, nile, nile_exact
 
@@ -175,6 +176,33 @@ def test_stochastic_em_on_small_data_collapses_and_says_so():
     assert np.all(fits.status == js.Status.COLLAPSED)
 
 
+def test_a_frame_leaves_no_missing_information_in_a_normal_model_and_stops_at_an_edge():
+    def log_density(step, z):
+        factor = jnp.array([[jnp.exp(step[0]), 0], [0.5 + step[1], 1]])
+        return MultivariateNormal(100 * step[2] * jnp.ones(2), scale_tril=factor).log_prob(z).sum()
+
+    @jax.jit
+    def scores(draws, edge):
+        def walled(step, z):
+            return jnp.where(z.min() > edge, log_density(step, z), -jnp.inf)
+
+        def framed(step, z):
+            moved, log_jacobian = frame.move(step, z)
+            return log_density(step, moved) + log_jacobian
+
+        frame = fit_frame(walled, jnp.zeros(3), draws[:30])[0]
+        return [
+            jax.vmap(jax.grad(f), (None, 0))(jnp.zeros(3), draws) for f in (log_density, framed)
+        ]
+
+    draws = np.random.default_rng(0).normal(size=(60, 10, 2)) @ np.array([[1, 0.5], [0, 1]])
+    plain, framed = scores(draws, -np.inf)
+    # The likelihood of no data is constant.
+    assert np.all(np.abs(framed) < 1e-3 * plain.std(0))
+    plain, framed = scores(draws, draws.min() - 0.1)
+    assert framed == approx(plain, rel=1e-4, abs=1e-3)
+
+
 def test_plain_em_that_creeps_has_not_settled(key):
     options = {"e_step": e_step, "m_step": m_step, "accelerate": False, "num_samples": 20}
     for start in {"m": 30.0, "v": 0.01}, {"m": 1.2, "v": 1e-4}:
@@ -225,6 +253,18 @@ def test_genetic_linkage(key):
     assert_maximum(fit, 0.6268215, [0.05147], rel=0.01)
     with pytest.raises(TypeError, match="integers"):
         js.monte_carlo_em(key, log_joint, 0.2, 0)
+
+
+@pytest.mark.slow
+def test_an_m_step_that_knows_more_than_log_joint_is_followed(key):
+    def with_prior(z, p):
+        """The mean has a N(0, 1) prior."""
+        return {"m": z.sum(1).mean() / (5 + p["v"]), "v": p["v"]}
+
+    fit = js.monte_carlo_em(
+        key, log_joint, START, FIVE, e_step=e_step, m_step=with_prior, constraints={"v": js.fixed}
+    )
+    assert abs(js.check(fit).params["m"] - 6 / 7) < 4.5 * fit.monte_carlo_error["m"] < 0.03
 
 
 def test_data_augmentation(key):
