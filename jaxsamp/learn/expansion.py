@@ -41,7 +41,7 @@ class Frame(NamedTuple):
         """One draw after the step, and the log Jacobian of its move."""
         unravel, (leaves, structure) = ravel_pytree(latent)[1], jax.tree.flatten(latent)
         centres = jax.tree.leaves(unravel(self.centre))
-        shifts = jax.tree.leaves(unravel(product(step, self.shifts)))
+        shifts = jax.tree.leaves(unravel(apply(self.shifts.T, step)))
         moved, log_jacobian = [], jnp.zeros((), self.centre.dtype)
         for z, centre, shift, slopes in zip(leaves, centres, shifts, self.stretches, strict=True):
             matrix, width = (step[:, None, None] * slopes).sum(0), slopes.shape[1]
@@ -58,7 +58,7 @@ class Frame(NamedTuple):
 
     def after(self, step: jax.Array) -> "Frame":
         """The frame about the centre that the step leads to."""
-        return self._replace(centre=self.centre + product(step, self.shifts))
+        return self._replace(centre=self.centre + apply(self.shifts.T, step))
 
 
 def still(zero: jax.Array, draws: PyTree) -> Frame:

@@ -188,13 +188,15 @@ def measure(
 
     share = jnp.maximum(0.5 ** number.astype(zero.dtype), _LEAST_PLAIN)
     # The slope of the latents' entropy, for each number that they hold.
-    spread = -product(values - values.mean(), plain - plain.mean(0)) / (count * latents)
+    spread = -apply((plain - plain.mean(0)).T, values - values.mean()) / (count * latents)
     spread = jnp.where(is_on * (number > 0), spread, 0).astype(zero.dtype)
     reward = jnp.where(number < half // 4, 1, _LEAST_REWARD * (jnp.square(spread).sum() > _FLAT))
     curvature += is_on * share * missing + reward * jnp.outer(spread, spread)
     basis = gauge.basis.whitening(curvature)
-    slope = product(product(measured.score + reward * spread, gauge.basis.inverse), basis.columns)
-    noise = rounding * product(jnp.abs(slopes).mean(0), jnp.abs(basis.columns))
-    aim = Aim(is_on * (1 - share), reward, spread, basis, basis.is_used & (jnp.abs(slope) > noise))
+    slope = apply(basis.columns.T, apply(gauge.basis.inverse.T, measured.score + reward * spread))
+    noise = rounding * apply(jnp.abs(basis.columns.T), jnp.abs(slopes).mean(0))
+    aim = Aim(
+        is_on * (1 - share), reward, spread, basis, basis.is_used & ~(jnp.abs(slope) <= noise)
+    )
     controls = gauge.controls + product(full - plain, gauge.basis.inverse)
     return gauge._replace(scores=gauge.scores + full, controls=controls), aim, measured

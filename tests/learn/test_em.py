@@ -176,6 +176,15 @@ def test_stochastic_em_on_small_data_collapses_and_says_so():
     assert np.all(fits.status == js.Status.COLLAPSED)
 
 
+@pytest.mark.slow
+def test_one_parameter_and_one_latent_variable(key):
+    def log_joint(sd, z):
+        return Normal(0, sd).log_prob(z) + Normal(z, 1).log_prob(5.0)
+
+    fit = js.monte_carlo_em(key, log_joint, 0.01, 0.0, constraints=js.positive)
+    assert_maximum(fit, 24**0.5, [25 / 48**0.5])
+
+
 def test_a_frame_leaves_no_missing_information_in_a_normal_model_and_stops_at_an_edge():
     def log_density(step, z):
         factor = jnp.array([[jnp.exp(step[0]), 0], [0.5 + step[1], 1]])
