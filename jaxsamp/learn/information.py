@@ -15,7 +15,7 @@ from jaxsamp._jax.random import Key, derive, fork
 from jaxsamp.core.constraints import FreeSpace
 from jaxsamp.core.matrices import diagonal, product
 from jaxsamp.core.status import Status, first_failed, first_failure
-from jaxsamp.core.trees import PyTree, select
+from jaxsamp.core.trees import PyTree, is_finite, select
 from jaxsamp.learn.surface import Surface
 
 # How many filters run at the point itself.
@@ -72,18 +72,24 @@ def from_gradients(
 
     centre, sides = _probe(key, surface, one, point, frame, _GRADIENTS)
     slopes, (ahead, behind) = (_in_frame(x.details, frame) for x in (centre, sides))
-    slope, variance = _moments(slopes, centre.is_sound)
+    variance = _moments(slopes, centre.is_sound)[1]
     differences = jnp.moveaxis(behind - ahead, 0, -1) / 2
     noise = jnp.sqrt(_by_kind(surface, surface.pool(variance)))
-    reach = jnp.sqrt(jnp.maximum(jnp.clip(12 * noise, 0.0025, 1), 3 * noise))
+    reach = jnp.sqrt(jnp.maximum(jnp.clip(12 * noise, 0.0025, 1), 2 * noise))
     information = _where_sound((differences + differences.mT) / 2, sides.is_sound.all(0), reach)
+    # Where noise outweighs their bias, the pairs of probes count toward the slope too.
+    counted = jnp.concatenate(
+        [centre.is_sound, sides.is_sound.all(0) & is_finite((ahead, behind)) & (reach.min() >= 1)]
+    )
+    slope, variance = _moments(jnp.concatenate([slopes, (ahead + behind) / 2]), counted)
+    variance /= jnp.maximum(counted.sum(0), 1)[:, None]
     scatter = _moments(centre.values, centre.is_sound)[1]
     blur = (noise / reach**2).max() / 2**0.5
     is_felt = (centre.details != 0).any(0) | (sides.details != 0).any((0, 1))
     unused = {Status.ZERO_GRADIENT: (surface.pool(is_felt) == 0).any()}
     reading = _reading(centre)
     reading = reading._replace(status=first_failure(unused, reading.status))
-    return reading, Survey(slope, information, variance / _GRADIENTS, scatter, reach, blur)
+    return reading, Survey(slope, information, variance, scatter, reach, blur)
 
 
 def from_values(

@@ -22,7 +22,7 @@ from jaxsamp.weights.resampling import Resampler
 # A fit stops at a gain in log-likelihood below the first, if its noise costs less than the second.
 _LEAST_GAIN, _AIM = 0.001, 0.05
 _AVERAGED = 0.3
-_NEWTON_STEPS, _OPTIMIZER_STEPS = 80, 300
+_NEWTON_STEPS, _OPTIMIZER_STEPS = 120, 300
 
 
 class LikelihoodFit(FilterFit):
@@ -61,7 +61,7 @@ def maximize_likelihood(
     Args:
         observations: those of one series, or a `Panel`.
         constraints: a pytree prefix of constraints, such as `positive` and `fixed`.
-        num_steps: the most steps to take, 80 by default. Each takes four gradients, and two more
+        num_steps: the most steps to take, 120 by default. Each takes four gradients, and two more
             for each free parameter. An `optimizer` takes all of its steps, 300 by default.
         optimizer: one of optax's that needs only gradients, in place of Newton's method. The
             estimate is then the mean of the last 30% of the steps.

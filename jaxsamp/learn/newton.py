@@ -27,7 +27,7 @@ _FURTHEST = 1e8
 # A frame fits if the information in it is within this factor of the identity.
 _MISFIT = 5
 _FIRST_FRAME, _MOST_GROWTH, _MOST_SHRINKAGE = 0.1, 10, 30
-_MOST_BLUR = 0.06
+_MOST_BLUR, _CLOSING = 0.06, 0.9
 _PATIENCE = 7
 # Judging another method's end takes a round for every six of its steps, within these limits.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 6, 16
@@ -61,7 +61,7 @@ class Search(NamedTuple):
 
     def has_settled(self, tolerance: float) -> jax.Array:
         """Whether the point is at a maximum, to within about `tolerance`."""
-        return (self.num_quiet >= 2) & (self.shortfall < tolerance)
+        return (self.num_quiet >= 2) & self.fits & (self.shortfall < tolerance)
 
     def is_done(self, tolerance: float) -> jax.Array:
         """Whether it has settled, and the information is known well enough."""
@@ -91,8 +91,15 @@ def improve(
     survey_key, line_key = fork(key, 2)
     point = target = old.target
     reading, fresh = surveyor(survey_key, surface, point, old.frame)
-    weight = 1 / jnp.maximum(old.num_quiet, 1)
-    reach = jnp.where(old.num_quiet > 0, old.survey.reach, fresh.reach)
+    # Where one round is too noisy to show that the frame fits, their mean is left to show it. That
+    # begins further from the top, so it forgets its first rounds sooner.
+    is_noisy = fresh.blur > 1 / _MISFIT
+    weight, before = (1 / jnp.maximum((old.num_quiet - n) / (1 + 2 * is_noisy), 1) for n in (0, 1))
+    # As the mean of the quiet rounds grows exact, wide probes close in, for the errors' sake.
+    nearer = jnp.minimum(old.survey.reach, jnp.maximum(_CLOSING * old.survey.reach, 1))
+    reach = jnp.where(fresh.blur > 0, nearer, old.survey.reach)
+    reach = jnp.where(old.num_quiet > 0, reach, fresh.reach)
+    blur = fresh.blur * jnp.square(fresh.reach / reach).max()
     mean = jax.tree.map(lambda a, b: (1 - weight) * a + weight * b, old.survey, fresh)
 
     # After this change of frame, the unit is a standard error.
@@ -102,14 +109,15 @@ def improve(
     is_near_one = ((eigenvalues > 1 / _MISFIT) & (eigenvalues < _MISFIT)).all(1)
     fits = is_near_one[0] & (is_near_one[1:].mean() > 0.9)
 
+    waits = (old.patience > 0) & (jnp.abs(eigenvalues).min() < _MISFIT**-2)
+
     def slope(survey: Survey) -> jax.Array:
         return surface.pool(apply(change.mT, survey.slope))
 
     gain = surface.total(slope(mean) ** 2) / 2
     by_chance = apply(change.mT**2, mean.slope_variance).sum() / 2
     allowance = 2 * weight * by_chance * (1 + 3 * (2 / surface.space.size) ** 0.5)
-    is_quiet = fits & (gain < tolerance + allowance)
-    waits = (old.patience > 0) & (jnp.abs(eigenvalues).min() < _MISFIT**-2)
+    is_quiet = (fits | is_noisy & ~waits) & (gain < tolerance + allowance)
     if moves:
         noise, step = mean.variance.sum() ** 0.5, apply(product(old.frame, change), slope(fresh))
         shift = _linear_step(surface, old.frame, fresh.slope, damped * reach * reach[:, None])
@@ -125,10 +133,10 @@ def improve(
         slope_variance=apply(change.mT**2, mean.slope_variance),
         information=in_frame(mean.information, change),
         reach=reach,
-        blur=jnp.hypot((1 - weight) * old.survey.blur, weight * fresh.blur),
+        blur=jnp.hypot((1 - weight) * old.survey.blur, weight * blur),
     )
     count, frame = jnp.where(is_quiet, old.num_quiet + 1, 0), product(old.frame, change)
-    shortfall = by_chance / jnp.maximum(old.num_quiet - 1, 1)
+    shortfall = by_chance * before
     new = Search(
         point,
         reading,

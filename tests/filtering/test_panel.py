@@ -5,7 +5,6 @@ import pytest
 
 import jaxsamp as js
 from jaxsamp.distributions import Normal
-from jaxsamp.filtering.panel import Panel
 from tests.exact import approx, assert_likelihood, assert_mean, kalman, keys, slope
 
 model = js.StateSpaceModel(
@@ -16,7 +15,7 @@ model = js.StateSpaceModel(
 PARAMS = {"a": 0.7, "level": np.array([0.5, -1.0, 2.0])}
 YS = [np.array([1.0, np.nan, 0.3, 1.2]), [-1, 0], pd.Series([2.5, 1.0, 3.0])]
 US = [np.array([0.1, 0.0, -0.4, 1.0]), [0.5, -0.5], pd.Series([0.0, -1.0, 1.0])]
-PANEL = Panel(YS, US, specific="level")
+PANEL = js.Panel(YS, US, specific="level")
 
 
 def exact(a, levels=PARAMS["level"]):
@@ -41,7 +40,7 @@ def test_series_have_their_own_noise_and_a_failure_names_its_series():
     far = js.StateSpaceModel(
         model.initial, model.transition, lambda p, x, u: Normal(0, p["level"] + 0.2 * abs(x))
     )
-    same = Panel([YS[0]] * 16, [US[0]] * 16, specific=["level"])
+    same = js.Panel([YS[0]] * 16, [US[0]] * 16, specific=["level"])
 
     def estimate(key, level):
         return js.log_likelihood(key, far, {"a": 0.7, "level": level}, same, num_particles=200)
@@ -58,13 +57,13 @@ def test_series_have_their_own_noise_and_a_failure_names_its_series():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Panel(np.zeros((3, 4))), "list with one entry for each series"),
-        (lambda: Panel(YS, US[:2]), "each of its 3 series"),
-        (lambda: Panel(YS, US[::-1]), "In series 0 .* inputs has 3 rows"),
-        (lambda: Panel([np.zeros((3, 2)), np.zeros(3)]), "differ only in length"),
-        (lambda: Panel([[1.0], np.zeros(0)]), "In series 1 .* at least 1"),
-        (lambda: Panel(YS, US, ["levels"]), "specific names 'levels'"),
-        (lambda: Panel(YS, US, ["a"]), "a is specific, so it needs a leading axis of 3"),
+        (lambda: js.Panel(np.zeros((3, 4))), "list with one entry for each series"),
+        (lambda: js.Panel(YS, US[:2]), "each of its 3 series"),
+        (lambda: js.Panel(YS, US[::-1]), "In series 0 .* inputs has 3 rows"),
+        (lambda: js.Panel([np.zeros((3, 2)), np.zeros(3)]), "differ only in length"),
+        (lambda: js.Panel([[1.0], np.zeros(0)]), "In series 1 .* at least 1"),
+        (lambda: js.Panel(YS, US, ["levels"]), "specific names 'levels'"),
+        (lambda: js.Panel(YS, US, ["a"]), "a is specific, so it needs a leading axis of 3"),
     ],
 )
 def test_a_mistake_in_a_panel_is_explained(make, message, key):

@@ -37,6 +37,7 @@ def test_the_gradient_fit_of_a_panel(best, key):
     assert fit.log_likelihood == approx(best.value, abs=0.05)
 
 
+@pytest.mark.slow
 def test_iterated_filtering_of_a_panel(best, key):
     fit = js.iterated_filtering(key, model, START, PANEL, num_particles=300, constraints=HELD)
     assert log_likelihood(as_vector(js.check(fit).params)) > best.value - 2
