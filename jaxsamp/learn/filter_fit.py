@@ -14,7 +14,7 @@ from jaxsamp.learn.newton import Search
 from jaxsamp.learn.surface import Surface
 
 # Where a filter's log-likelihood has a larger sd, its bias moves the maximum.
-_MOST_NOISE = 4.0
+MOST_NOISE = 4.0
 
 
 class FilterFit(Fit):
@@ -51,7 +51,7 @@ class FilterMethod(Method):
         is_unsettled = (
             ~search.has_settled(self.tolerance)
             | (value < at_start - self.tolerance - 4 * search.noise)
-            | (search.survey.variance.max() > _MOST_NOISE**2)
+            | (search.survey.variance.max() > MOST_NOISE**2)
         )
         failure = either(end.status, failure)
         status, found = first_failure({Status.NOT_SETTLED: is_unsettled}, failure), failure == 0

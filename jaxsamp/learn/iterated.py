@@ -15,7 +15,7 @@ from jaxsamp.filtering.model import StateSpaceModel
 from jaxsamp.filtering.panel import as_panel
 from jaxsamp.filtering.settings import as_filter
 from jaxsamp.learn import newton
-from jaxsamp.learn.filter_fit import FilterFit, FilterMethod
+from jaxsamp.learn.filter_fit import MOST_NOISE, FilterFit, FilterMethod
 from jaxsamp.learn.information import from_values
 from jaxsamp.learn.loop import FitState, Step, Trace, run
 from jaxsamp.learn.surface import Surface
@@ -174,7 +174,11 @@ def _review(
     follows = after >= before + jnp.where((old.heat <= _COLD) | is_last, margin, -margin)
     search = select(follows, search._replace(target=old.swarm.mean, num_quiet=0), search)
     level = jnp.maximum(before, after)
-    heat = jnp.where(level >= old.level + margin, old.heat, old.heat / 2)
+    has_gained = level >= old.level + margin
+    # Where the filter degenerates, its noise can shrink the frame to nothing. That starts anew.
+    is_lost = ~has_gained & ~search.fits & (search.survey.variance.max() > MOST_NOISE**2)
+    search = select(is_lost, newton.begin(surface, search.target), search)
+    heat = jnp.where(has_gained | is_lost, old.heat, old.heat / 2)
     heat = jnp.where(is_last, _COLD, heat)
 
     def round_of(key: Key, ends: Any) -> Any:

@@ -26,7 +26,7 @@ _LONGEST = 1.5
 _FURTHEST = 1e8
 # A frame fits if the information in it is within this factor of the identity.
 _MISFIT = 5
-_FIRST_FRAME, _MOST_GROWTH, _MOST_SHRINKAGE = 0.1, 10, 30
+_FIRST_FRAME, _MOST_GROWTH, _MOST_SHRINKAGE, _MOST_SHRINKAGE_IN_NOISE = 0.1, 10, 30, 2
 _MOST_BLUR, _CLOSING = 0.06, 0.9
 _PATIENCE = 7
 # Judging another method's end takes a round for every six of its steps, within these limits.
@@ -126,7 +126,9 @@ def improve(
         is_quiet &= found < 2 * tolerance + 5 * noise
 
     change *= reach
-    change *= jnp.maximum(1 / (_MOST_SHRINKAGE * jnp.abs(diagonal(change))), 1)[:, None]
+    # A degenerate filter has outliers, which pass for walls and would shrink the frame away.
+    most = jnp.where(fresh.variance.max() > 1, _MOST_SHRINKAGE_IN_NOISE, _MOST_SHRINKAGE)
+    change *= jnp.maximum(1 / (most * jnp.abs(diagonal(change))), 1)[:, None]
     change = product(change, _alignment(surface, product(old.frame, change)))
     mean = mean._replace(
         slope=apply(change.mT, mean.slope),
@@ -158,12 +160,16 @@ def second_look(
     """The search, and its first end. That is blank unless the search has been sent back from it.
 
     While a mean is far off, a variance or a coefficient may run to the edge of its range, where its
-    logarithm has no slope to come back by. Then all that is not yet clear is started once more.
+    logarithm has no slope to come back by. Then all that is not yet clear is started again, for
+    as long as that does better.
     """
     start = surface.point(surface.space.position)
     gaps, probes = jnp.abs(search.point - start), jnp.linalg.norm(search.frame, axis=-1)
     is_stranded = surface.is_bent & (probes > _LONGEST / 2) & (gaps > _LONGEST)
-    is_due = has_ended & is_stranded.any() & (first.reading.value == -jnp.inf)
+    has_risen = (search.num_quiet > 0) & (
+        search.reading.value > first.reading.value + 2 + 3 * search.noise
+    )
+    is_due = has_ended & is_stranded.any() & ((first.reading.value == -jnp.inf) | has_risen)
     again = begin(surface, jnp.where(is_stranded | (gaps < 4 * probes), start, search.point))
     return select(is_due, (again, search), (search, first))
 
