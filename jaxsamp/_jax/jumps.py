@@ -13,7 +13,10 @@ from jaxsamp._device.jaxprs import bind, call, carried, interpret
 from jaxsamp._jax.programs import Program
 from jaxsamp.core.trees import PyTree, is_float, is_key
 
-_STEPS = ("lt", "le", "gt", "ge", "floor", "ceil", "round", "sign", "rem", "argmax", "argmin")
+_STEPS = (
+    *("lt", "le", "gt", "ge", "lt_to", "le_to", "sign", "bitcast_convert_type"),
+    *("floor", "ceil", "round", "rem", "argmax", "argmin"),
+)
 _JAX, _LIBRARY = (str(Path(file).parent) for file in (jax.__file__, Path(__file__).parent))
 # These compare values to join the pieces of continuous functions, or to mark a support.
 _CONTINUOUS = re.compile(r"_src\W(nn|scipy|random|numpy\Wlinalg)\b|numpyro\Wdistributions")

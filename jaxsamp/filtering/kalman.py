@@ -37,6 +37,8 @@ class Belief(Struct):
     draw: PyTree
     """It holds a draw of them."""
     chosen: tuple[int, ...] = static()
+    is_shared: bool = static(default=False)
+    """Whether every particle has the same distribution, as when nothing has been sampled."""
 
 
 class Joint(NamedTuple):
@@ -88,7 +90,7 @@ class Kalman(Filtering):
         return jax.vmap(linear.put)(jnp.square(particles.factor).sum(-1), zeros)
 
     def is_exact(self, particles: Belief) -> bool:
-        return len(particles.chosen) == len(jax.tree.leaves(particles.state))
+        return particles.is_shared
 
     def kept(self, particles: Belief) -> Belief:
         return particles._replace(draw=None)
@@ -113,7 +115,8 @@ class Kalman(Filtering):
         states = jax.vmap(linear.put, (None, 0))(mean, draws)
         particles = self.resumed(states)
         factors = jnp.broadcast_to(factor, particles.factor.shape).astype(particles.factor.dtype)
-        return Cloud(particles._replace(factor=factors), weights)
+        is_shared = len(linear.chosen) == len(jax.tree.leaves(like))
+        return Cloud(particles._replace(factor=factors, is_shared=is_shared), weights)
 
     def move_weighted(
         self, key: Key, row: Row, parents: Belief, log_weights: jax.Array
@@ -146,7 +149,8 @@ class Kalman(Filtering):
             fits, {Status.INVALID_DRAW: jax.vmap(is_invalid)(factors) & ~jnp.isnan(fits)}
         )
         vectors = jax.vmap(linear.ravel)(states) + apply(factors, noise[:, ties.driven.size :])
-        particles = Belief(states, factors, jax.vmap(linear.put)(vectors, states), parents.chosen)
+        draws = jax.vmap(linear.put)(vectors, states)
+        particles = parents._replace(state=states, factor=factors, draw=draws)
         return particles, jnp.where(is_mark(others) | (others == -jnp.inf), others, others + fits)
 
     def _rest(self, **functions: Any) -> Filtering:

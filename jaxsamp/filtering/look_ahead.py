@@ -40,8 +40,8 @@ from jaxsamp.smc.selection import Resampling
 
 # A twist has a matrix for each row, and its fit takes the cube of this for each.
 _MOST_COORDINATES = 64
-# The probes' distances from the path, in sds.
-_RADII = (1.7, 5.0, 15.0, 45.0, 135.0)
+# The probes' first distances from the path, in sds. The rest go on to where the prior could reach.
+_NEAR, _FAR_PROBES, _LEAST_REACH = (1.7, 5.0), 7, 135.0
 # At the second, a density may lie this far above its quadratic: on average, and in any row.
 # At 6.25, the weights would have no variance.
 _MEAN_EXCESS, _MOST_EXCESS = 1.5, 4.0
@@ -61,11 +61,11 @@ def look_ahead(
         is_sound = is_finite((twist.here, twist.ahead))
         here, ahead = (select(is_sound, x, Quadratic(0, 0, 0)) for x in twist[:2])
         twist = twist._replace(here=here, ahead=ahead)
-        is_sure = _is_linear(smoother) and has_arrived & _has_one_mode(smoother, twist, factors)
-        is_sure = jnp.logical_and(is_sure, is_smooth & is_sound)
+        is_concave, has_one_peak, is_close = _probe(smoother, twist, factors)
+        is_sure = is_concave & is_close & has_arrived & is_smooth & is_sound & _is_linear(smoother)
         verdict = lax.cond(
             any_in_batch(is_sound & ~is_sure),
-            lambda: _trial(derive(key, 0, 8), plain, resampling, smoother, twist),
+            lambda: _trial(derive(key, 0, 8), plain, resampling, smoother, twist, has_one_peak),
             lambda: (jnp.array(False), jnp.zeros((), path.dtype)),
         )
         helps, bias = select(is_sure, (True, 0), verdict)
@@ -118,28 +118,48 @@ def _is_linear(smoother: Smoother) -> bool:
     return mean <= AFFINE and factor == CONSTANT
 
 
-def _has_one_mode(smoother: Smoother, twist: Twist, factors: jax.Array) -> jax.Array:
-    """Whether each observation is concave and well fitted, along a line through its centre."""
+def _probe(smoother: Smoother, twist: Twist, factors: jax.Array) -> tuple[jax.Array, ...]:
+    """Whether the observations are concave, have one peak, and are close to their quadratics.
+
+    Each is probed along one line through its centre.
+    """
     path = twist.here.centre
     direction = jnp.cos(jnp.arange(path.size, dtype=path.dtype).reshape(path.shape) ** 1.5)
     direction = apply(factors, direction / jnp.linalg.norm(direction, axis=-1, keepdims=True))
-    radii = jnp.array([*(-r for r in _RADII[::-1]), 0, *_RADII], path.dtype)
-    probes = path + radii[:, None, None] * direction
+    # Four sds of a random walk with the model's noise.
+    walked = jnp.cumsum(jnp.square(smoother.moments(path)[1]).sum(-1), 0)
+    spreads = jnp.square(factors).sum(-1)
+    reach = (4 * jnp.sqrt(walked / spreads)).max(-1, where=spreads > 0, initial=_LEAST_REACH)
+    powers = jnp.arange(1, _FAR_PROBES + 1, dtype=path.dtype)[:, None] / _FAR_PROBES
+    radii = jnp.vstack([*(r + 0 * reach for r in _NEAR), _NEAR[1] * (reach / _NEAR[1]) ** powers])
+    radii = jnp.vstack([-radii[::-1], 0 * reach, radii])
+    probes = path + radii[..., None] * direction
     fits = jax.vmap(smoother.log_fits)(probes)
-    slopes = jnp.diff(fits, axis=0) / jnp.diff(radii)[:, None]
+    gains, slopes = jnp.diff(fits, axis=0), jnp.diff(fits, axis=0) / jnp.diff(radii, axis=0)
     slack = 0.01 + 0.05 * (jnp.abs(slopes[1:]) + jnp.abs(slopes[:-1]))
-    near = slice(len(_RADII) - 2, len(_RADII) + 3)
+    is_concave = ~(slopes[1:] > slopes[:-1] + slack).any()
+    has_one_peak = ~((lax.cummin(jnp.nan_to_num(gains)) < -1) & (gains > 1)).any()
+
+    near = slice(_FAR_PROBES, _FAR_PROBES + 5)
     later = jax.vmap(lambda x: twist.ahead(jnp.roll(smoother.moments(x)[0], -1, 0)))(probes[near])
     misfits = fits[near] + later - twist.here(probes[near])
     misfits -= misfits[2]
     excess = jnp.maximum(misfits[0], misfits[4])
     is_close = (jnp.abs(misfits[1:4]) < 1).all() & (excess.max() < _MOST_EXCESS)
-    is_close &= excess.sum() < _MEAN_EXCESS * smoother.active.sum()
-    return is_close.all() & ~(slopes[1:] > slopes[:-1] + slack).any()
+    return (
+        is_concave,
+        has_one_peak,
+        is_close & (excess.sum() < _MEAN_EXCESS * smoother.active.sum()),
+    )
 
 
 def _trial(
-    key: Key, plain: Filtering, resampling: Resampling, smoother: Smoother, twist: Twist
+    key: Key,
+    plain: Filtering,
+    resampling: Resampling,
+    smoother: Smoother,
+    twist: Twist,
+    has_one_peak: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """Whether the twist helps, and how far low the mass that it misses would leave its estimate."""
     size = max(plain.num_particles, _FEWEST_ON_TRIAL)
@@ -160,9 +180,11 @@ def _trial(
         return value, jnp.minimum(tally.windows.variance(weights), 100), missed
 
     (plain_value, value), (plain_variance, variance), (missed, _) = lax.map(run, jnp.arange(2))
-    # A bootstrap filter that lies far lower is lost, and what it finds weighs next to nothing.
     lead, doubt = value - plain_value, 3 * jnp.sqrt(jnp.minimum(plain_variance, 1) + variance)
-    missed = missed * jnp.exp(-jnp.maximum(lead, 0)) + jnp.maximum(-lead - doubt, 0)
+    # A bootstrap filter that lies far lower is lost, and what it finds weighs next to nothing,
+    # unless that may be another peak.
+    missed *= jnp.exp(-jnp.where(has_one_peak, jnp.maximum(lead, 0), 0))
+    missed += jnp.maximum(-lead - doubt, 0)
     helps = (1.5 * (variance + missed + missed**2) < plain_variance) | (lead > doubt + missed)
     return helps, missed.astype(levels.dtype)
 

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsamp.core.trees import PyTree, is_float
+from jaxsamp.core.trees import PyTree, first_row, is_float
 from jaxsamp.filtering.feynman_kac import Filtering
+from jaxsamp.filtering.kalman import Kalman
 from jaxsamp.filtering.monitor import Report
 from jaxsamp.filtering.observations import Row, observation_log_prob
 
@@ -46,7 +47,29 @@ def is_unresolved(model: Filtering, rows: Row, reports: Report, usable: jax.Arra
 
     found = lax.stop_gradient(jax.vmap(curvatures)(rows, reports.specimen, reports.variance))
     of_state, of_rows = jnp.where(usable[:, None], found, 0).sum(0)
-    return (of_state > 2) | (of_rows > (usable & ~jax.vmap(lambda row: row.is_empty)(rows)).sum())
+    is_coarse = (of_state > 2) | (rounding_variance(model, reports, usable) > 1)
+    return is_coarse | (of_rows > (usable & ~jax.vmap(lambda row: row.is_empty)(rows)).sum())
+
+
+def rounding_variance(model: Filtering, reports: Report, usable: jax.Array) -> Any:
+    """What rounding its means adds to the variance of a Kalman filter's log-likelihood.
+
+    Noise dithers a particle's rounding, but a mean loses whole every change of under half a float.
+    """
+    if not isinstance(model, Kalman):
+        return 0.0
+
+    def of_part(mean: jax.Array, variance: jax.Array) -> jax.Array:
+        mean, variance = (jnp.moveaxis(x, 0, -1) for x in (mean, variance))
+        # The drift that matters is a row's usual correction, or one that adds up to an sd.
+        changes = jnp.diff(mean, prepend=mean[..., :1])
+        usual = changes.var(-1, where=usable, keepdims=True) + variance / usable.sum()
+        return (jnp.spacing(mean) ** 2 / 12 / usual).sum(where=usable & (variance > 0))
+
+    linear = model.model.linear(first_row(reports.mean))
+    moments = map(linear.pick, map(jax.tree.leaves, (reports.mean, reports.variance)))
+    total = lax.stop_gradient(sum(map(of_part, *moments)))
+    return jnp.where(total > 1e-4, total, 0)  # any sum of floats is as far out as the rest
 
 
 def _step(x: jax.Array) -> Any:

@@ -18,7 +18,7 @@ from jaxsamp.core.trees import PyTree, first_row, only_where, select
 from jaxsamp.filtering.feynman_kac import Filtering
 from jaxsamp.filtering.monitor import Memory, Monitor
 from jaxsamp.filtering.observations import Row, is_uninformative, prepare
-from jaxsamp.filtering.precision import is_unresolved
+from jaxsamp.filtering.precision import is_unresolved, rounding_variance
 from jaxsamp.filtering.settings import Filter
 from jaxsamp.smc import engine
 from jaxsamp.smc.genealogy import Windows
@@ -255,6 +255,7 @@ def _as_result(
     step = (0 if start is None else start.step) + _active(rows, num_rows).sum(dtype=jnp.int32)
     variance = memory.of_call.variance(lax.stop_gradient(run.last.weights))
     variance = jnp.where(model.is_exact(run.last.particles), 0, variance)
+    variance += rounding_variance(model, run.rows["monitor"], usable)
     status, failed_step = select(ok, diagnose(model, rows, run, usable), likelihood[2:])
     kept = memory._replace(since_start=None, lineage=memory.lineage.packed())
     return FilterResult(

@@ -16,8 +16,9 @@ from jax import lax
 from jaxsamp._jax.gradients import differentiated_as, tangent_only
 from jaxsamp._jax.random import Key, integers
 from jaxsamp._jax.vmap import fast_vmap
+from jaxsamp.core.matrices import whiten
 from jaxsamp.core.trees import PyTree, select
-from jaxsamp.distributions import tree
+from jaxsamp.distributions import MultivariateNormal, tree
 from jaxsamp.distributions.gaussian import Gaussian, as_normal, noise_scales, to_noise
 
 Drawn = tuple[PyTree, jax.Array]
@@ -105,6 +106,9 @@ def _hold(normal: Gaussian, x: jax.Array, mask: jax.Array) -> tuple[jax.Array, j
     still = lax.stop_gradient(x)
     noise = to_noise(normal, still)
     noise = jnp.where(mask, noise, lax.stop_gradient(noise))
+    if isinstance(normal, MultivariateNormal):  # it is the others' noise that is held, not they
+        rows = jnp.where(mask[..., None], normal.scale_tril, jnp.eye(x.shape[-1], dtype=x.dtype))
+        noise = whiten(rows, jnp.where(mask, still - normal.loc, lax.stop_gradient(noise)))
     log_scales = jnp.log(jnp.where(noise_scales(normal) > 0, noise_scales(normal), 1))
     score = jnp.where(mask, -noise * noise / 2 - log_scales, 0).sum()
     return jnp.where(mask, still, normal.from_noise(noise)).astype(x.dtype), score

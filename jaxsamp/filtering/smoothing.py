@@ -117,7 +117,12 @@ def _smooth(
         initial, states, mean, variance = only_where(
             status == 0, (paths[0], states, mean, variance)
         )
-        doubt = diagnose(settings.at(params), rows, history, jnp.ones(len(distinct), bool))
+        doubt = diagnose(
+            exact or settings.sampling_all(params, rows).at(params),
+            rows,
+            history,
+            jnp.ones(len(distinct), bool),
+        )
         outcome = select(status == 0, doubt, (status, history.failed_step))
         return SmoothResult(initial, states, mean, variance, distinct, *outcome)
 

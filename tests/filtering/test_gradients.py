@@ -7,7 +7,7 @@ from scipy import stats
 from scipy.signal import lfilter
 
 import jaxsamp as js
-from jaxsamp.distributions import Categorical, Custom, Normal, Poisson, Uniform
+from jaxsamp.distributions import Categorical, Custom, MultivariateNormal, Normal, Poisson, Uniform
 from tests.exact import approx, assert_mean, forward, kalman, keys, on_grid, pdf, slope
 from tests.models import GAPPED, U, Y, hidden, hidden_moves, linear, linear_exact, linear_guide
 
@@ -61,6 +61,22 @@ def test_the_bias_shrinks_as_the_particles_grow():
         scores(linear, 0.8, Y, 20_000, n, inputs=U, ess_threshold=1).mean() for n in (10, 200)
     )
     assert abs(more + 0.072) < abs(few + 0.072) / 5
+
+
+def test_correlated_components_that_take_different_routes():
+    """A place has little noise beside its spread, and its speed has much."""
+    move, noise = np.array([[1.0, 1], [0, 1]]), np.array([[1 / 3, 1 / 2], [1 / 2, 1]])
+    model = js.StateSpaceModel(
+        lambda p: Normal(jnp.zeros(2), jnp.array([5.0, 0.3])),
+        lambda p, x, u: MultivariateNormal(move @ x + p, p * p * noise),
+        lambda p, x, u: Normal(x[0], 4.0),
+    )
+
+    def exact(p):
+        given = p * p * noise, [[1, 0]], 16.0, [0, 0], np.diag([25, 0.09]), np.full((3, 2), p)
+        return kalman(4 * Y, move, *given).log_likelihood
+
+    assert_mean(scores(model, 0.7, 4 * Y), slope(exact, 0.7), bias=2e-3, error=0.02)
 
 
 def test_filtered_means():
@@ -153,6 +169,7 @@ def test_a_smooth_simulator_passes_its_gradient():
         (linear.transition, lambda p, x, u: box(x, p), "threshold"),
         (linear.transition, lambda p, x, u: Normal(jnp.where(x > p, 2.0, 0.0)), "threshold"),
         (lambda p, x, u: Normal(jnp.floor(p * x)), linear.observation, "threshold"),
+        (lambda p, x, u: Normal(jnp.digitize(x, p * Y[1:])), linear.observation, "threshold"),
         (lambda p, x, u: window(p * x), linear.observation, "threshold"),
         (lambda p, x, u: smooth_simulator(p), lambda p, x, u: Normal(jnp.sign(x)), "threshold"),
         (lambda p, x, u: x + p, lambda p, x, u: Normal(jnp.round(x)), "threshold"),

@@ -171,6 +171,21 @@ def test_where_one_quadratic_cannot_serve_it_is_no_worse_than_the_bootstrap_filt
     )
 
 
+@pytest.mark.slow
+def test_a_sharp_mode_that_is_left_out_shows_in_the_error_or_the_status():
+    """The sign of the state is never seen, and the bootstrap filter is lost."""
+    model = _first_order(0.5, 1.0, lambda p, x, u: Normal(x * x, 0.01))
+    ys, points = np.linspace(0.5, 3, 20), np.arange(-2, 2, 0.002)
+    moves, fits = pdf(points, 0.5 * points[:, None], 1), pdf(ys[:, None], points**2, 0.01)
+    first = pdf(points, 0.25, 1.25**0.5) * np.ones((len(points), 1))
+    exact, _ = on_grid(points, lambda x: 0 * x + 0.25, lambda t, *_: moves if t else first, fits)
+    found = estimates(model, None, ys, 50, 128)
+    assert (
+        np.mean((np.abs(found.value - exact) > 3 * found.standard_error) & (found.status == 0))
+        < 0.1
+    )
+
+
 def test_a_model_with_no_derivative_moves_as_it_would(key):
     def observation(p, x, u):
         mean = jax.pure_callback(

@@ -112,6 +112,33 @@ def test_the_hessian_of_a_kalman_filter_is_exact(key):
     assert jax.jit(hessian)(jnp.ones(2)) == approx(np.array(expected), rel=2e-3)
 
 
+def test_a_kalman_filter_goes_on_from_ordinary_particles(key):
+    first = js.particle_filter(key, level, NILE_PARAMS, nile()[:3], num_particles=20_000)
+    run = js.particle_filter(
+        key,
+        js.marginalize(level),
+        NILE_PARAMS,
+        nile()[3:6],
+        num_particles=20_000,
+        start=first.final,
+    )
+    exact = nile_exact(nile()[:6]).steps[3:].sum()
+    assert 0 < run.log_likelihood_error < 0.02
+    assert run.log_likelihood == approx(exact, abs=0.05)
+
+
+def test_a_mean_that_rounds_its_slope_away_is_reported(key):
+    model = js.StateSpaceModel(
+        lambda p: Normal(jnp.array([p, 0.002]), jnp.array([1, 0.001])),
+        lambda p, x, u: Normal(jnp.array([x.sum(), x[1]]), jnp.array([0.01, 0])),
+        lambda p, x, u: Normal(x[0], 1.0),
+    )
+    ys = 0.002 * np.arange(3000) + np.random.default_rng(0).normal(size=3000)
+    near, far = (js.log_likelihood(key, model, at, ys + at, num_particles=1) for at in (0.0, 1e5))
+    assert (near.status, far.status) == (js.Status.OK, js.Status.LOST_PRECISION)
+    assert near.standard_error == 0 and abs(far.value - near.value) < 4 * far.standard_error
+
+
 def test_observations_with_no_noise(key):
     """A moving average, whose state is its last two shocks."""
     model = js.StateSpaceModel(
