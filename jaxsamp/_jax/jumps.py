@@ -14,7 +14,7 @@ from jaxsamp._jax.programs import Program
 from jaxsamp.core.trees import PyTree, is_float, is_key
 
 _STEPS = (
-    *("lt", "le", "gt", "ge", "lt_to", "le_to", "sign", "bitcast_convert_type"),
+    *("lt", "le", "gt", "ge", "sign", "bitcast_convert_type"),
     *("floor", "ceil", "round", "rem", "argmax", "argmin"),
 )
 _JAX, _LIBRARY = (str(Path(file).parent) for file in (jax.__file__, Path(__file__).parent))
@@ -40,7 +40,7 @@ def thresholds(fn: Callable[[PyTree], PyTree], x: PyTree) -> list[jax.Array]:
         name, arrays = equation.primitive.name, [x.array for x in inputs]
         random = [x.array for x in inputs if x.is_random]
         if random and not _is_continuous(equation):
-            if name == "jit":
+            if name == "jit" and not _is_step(equation):
                 return call(equation.params["jaxpr"], inputs, apply, _Value)
             if _is_step(equation):
                 found.extend(arrays)
@@ -60,6 +60,7 @@ def _is_step(equation: Any) -> bool:
     name = equation.primitive.name
     rounds = name == "convert_element_type" and not is_float(equation.outvars[0].aval)
     ranks = name in ("sort", "top_k") and len(equation.outvars) > 1
+    ranks |= name == "jit" and equation.params["name"].endswith("searchsorted")
     return (name in _STEPS or rounds or ranks) and is_float(equation.invars[0].aval)
 
 

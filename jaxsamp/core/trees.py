@@ -35,6 +35,11 @@ def is_float(leaf: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
 
 
+def is_narrow(tree: PyTree) -> bool:
+    """Whether a pytree holds floats of under 32 bits, which are too coarse for linear algebra."""
+    return any(is_float(leaf) and leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves(tree))
+
+
 def is_key(leaf: Any) -> bool:
     """Whether an array holds typed random keys."""
     return jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)

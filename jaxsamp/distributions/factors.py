@@ -81,7 +81,10 @@ def _triangular_slope(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array
     factor = triangular(*primals)
     whitener = inverse(factor)
     half = product(product(whitener, tangents[0]), product(whitener, primals[0]).mT)
-    return factor, _slope(factor, half + half.mT)
+    # A determined row may start to share the noise of later ones, which only the upper part shows.
+    is_zero = diagonal(factor)[..., None] == 0
+    filled = factor + jnp.eye(factor.shape[-1], dtype=factor.dtype) * is_zero
+    return factor, _slope(factor, half + half.mT) + product(filled, jnp.triu(half, 1) * is_zero)
 
 
 def _slope(factor: jax.Array, change: jax.Array) -> jax.Array:

@@ -50,9 +50,13 @@ class Filtering(FeynmanKac):
         return self.proposal is None
 
     def specimen(self, inputs: PyTree) -> PyTree:
-        """Some state. `inputs` is any one row."""
-        state = tree.sample(jax.random.key(0), self.model.initial(self.params))
-        return as_state(self.model, self.params, state, inputs)
+        """Zeros in the shape and the types of a state. `inputs` is any one row."""
+
+        def draw() -> PyTree:
+            state = tree.sample(jax.random.key(0), self.initial())
+            return as_state(self.model, self.params, state, inputs)
+
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(draw))
 
     def states(self, particles: PyTree) -> PyTree:
         """The state that each particle stands for."""

@@ -13,7 +13,7 @@ from jaxsamp._jax.random import Key, derive, normal
 from jaxsamp.core.matrices import apply, diagonal, product, whiten
 from jaxsamp.core.status import Status
 from jaxsamp.core.struct import Struct, static
-from jaxsamp.core.trees import PyTree, first_row, is_invalid, select
+from jaxsamp.core.trees import PyTree, first_row, is_invalid, is_narrow, select
 from jaxsamp.distributions import Normal, tree
 from jaxsamp.distributions.factors import triangular
 from jaxsamp.distributions.gaussian import Coordinates
@@ -51,7 +51,7 @@ class Joint(NamedTuple):
     """The state's factor, given the outcome."""
 
 
-def linearized(
+def _linearized(
     moments: Callable[[jax.Array], Moments], mean: jax.Array, root: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """An affine outcome's mean, what the state's noise adds to it, and its own factor."""
@@ -59,12 +59,6 @@ def linearized(
         mean
     )
     return outcome, product(jacobian, root), factor
-
-
-def jointly(passed: jax.Array, own: jax.Array, root: jax.Array) -> Joint:
-    """The factor of an outcome with these two kinds of noise, and of the state with this root."""
-    padding = jnp.zeros((len(root), own.shape[1]), root.dtype)
-    return _blocks(jnp.block([[passed, own], [root, padding]]), len(own))
 
 
 def _blocks(root: jax.Array, size: int) -> Joint:
@@ -132,7 +126,8 @@ class Kalman(Filtering):
             return _without(model.observation(params, x, u), row.values, ties.seen.chosen, Normal)
 
         def update(*given: Any) -> Any:
-            return self._update(ties, row, *given)
+            state, mean, factor, fit = self.update(ties, row, *given)
+            return linear.put(mean, state), factor.astype(parents.factor.dtype), fit
 
         rest = self._rest(transition=transition, observation=observation)
         states, log_ratios = rest.draw_next(derive(key, 0, 1), row, parents.state, log_weights)
@@ -158,16 +153,20 @@ class Kalman(Filtering):
         model = self.model._replace(**functions)
         return Filtering(model, self.params, None, self.num_particles, jump_guard=self.jump_guard)
 
-    def _update(
+    def update(
         self,
         ties: Ties,
         row: Row,
         parent: PyTree,
         factor: jax.Array,
         state: PyTree,
-        noise: jax.Array,
-    ) -> tuple[PyTree, jax.Array, jax.Array]:
-        """One particle's state, factor and log potential, given the parts that have been drawn."""
+        noise: Any = None,
+        looks_back: bool = False,
+    ) -> tuple[PyTree, jax.Array, jax.Array, jax.Array]:
+        """One particle's sampled parts, the mean and factor of the rest, and its log potential.
+
+        If it `looks_back`, the mean and the factor go on to the white noise of the parent's factor.
+        """
         linear, driven, seen = ties
         moved, log_potential = (
             Coordinates(state, driven.chosen + linear.chosen),
@@ -177,7 +176,7 @@ class Kalman(Filtering):
         def transition(vector: jax.Array) -> Moments:
             return moved.moments(self.transition(row, linear.put(vector, parent)), state)
 
-        mean, *roots = linearized(transition, linear.ravel(parent), factor)
+        mean, *roots = _linearized(transition, linear.ravel(parent), factor)
         root = jnp.hstack(roots)
         if driven.size:
             joint, centre = _blocks(root, driven.size), mean[: driven.size]
@@ -189,24 +188,31 @@ class Kalman(Filtering):
             mean += apply(jnp.vstack(joint[:2]), noise)
             root = joint.left
         state = moved.put(mean, state)
+        if looks_back:
+            root = jnp.vstack([root, jnp.eye(linear.size, root.shape[1], dtype=root.dtype)])
+        mean = jnp.pad(mean[driven.size :], (0, len(root) - linear.size))
         if not seen.size:
-            return state, triangular(root), log_potential
+            return state, mean, triangular(root), log_potential
 
         def observation(vector: jax.Array) -> Moments:
             x = linear.put(vector, state)
             return seen.moments(self.model.observation(self.params, x, row.inputs), row.values)
 
-        mean, is_seen = mean[driven.size :], seen.ravel(row.seen)
         # A component that is missing becomes independent white noise, and is seen to be zero.
-        y = seen.ravel(row.values).astype(mean.dtype)
-        y, expected, passed, own = select(
-            is_seen, (y, *linearized(observation, mean, root)), (0,) * 4
+        is_seen, y = seen.ravel(row.seen), seen.ravel(row.values).astype(mean.dtype)
+        outcome = _linearized(observation, mean[: linear.size], root[: linear.size])
+        y, expected, passed, own = select(is_seen, (y, *outcome), (0,) * 4)
+        noises = jnp.hstack([own, jnp.diag(~is_seen).astype(own.dtype)])
+        joint = _blocks(
+            jnp.block([[passed, noises], [root, jnp.zeros((len(root), 2 * seen.size))]]).astype(
+                mean.dtype
+            ),
+            seen.size,
         )
-        joint = jointly(passed, jnp.hstack([own, jnp.diag(~is_seen).astype(own.dtype)]), root)
         log_potential += log_density(y, expected, joint.outcome, is_seen.sum())
         surprise = apply(joint.shared, whiten(joint.outcome, y - expected))
         mean = jnp.where(jnp.isfinite(log_potential), mean + surprise, mean)
-        return linear.put(mean, state), joint.left, log_potential
+        return state, mean, joint.left, log_potential
 
 
 def _log_white(noise: jax.Array, factor: jax.Array) -> jax.Array:
@@ -225,9 +231,9 @@ def _without(distribution: PyTree, value: PyTree, leaves: list[int], stand_in: A
 
 def exact_filter(model: Filtering, row: Row) -> Kalman | None:
     """The Kalman filter of a model that is linear and Gaussian throughout. `row` is any one."""
-    whole = marginalize(model.model)
+    whole, state = marginalize(model.model), model.specimen(row.inputs)
     try:
-        find_ties(whole, model.params, model.specimen(row.inputs), row.values, row.inputs)
+        find_ties(whole, model.params, state, row.values, row.inputs)
     except NotLinearGaussian:
         return None
-    return Kalman(whole, model.params, None, 1)
+    return None if is_narrow(state) else Kalman(whole, model.params, None, 1)

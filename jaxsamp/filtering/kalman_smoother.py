@@ -1,4 +1,8 @@
-"""The smoother of Rauch, Tung and Striebel, for a model with nothing left to sample."""
+"""The Kalman smoother, for a model with nothing left to sample.
+
+It goes back through the white noise of each row's factor. There every step is a contraction, where
+one through the state itself would magnify the rounding of whatever has no noise.
+"""
 
 import functools
 
@@ -8,16 +12,16 @@ from jax import lax
 
 from jaxsamp._jax.random import Key, normal
 from jaxsamp.core.arrays import leading_size
-from jaxsamp.core.matrices import apply, diagonal, inverse, product
-from jaxsamp.core.trees import PyTree, first_row
+from jaxsamp.core.matrices import apply, product
+from jaxsamp.core.trees import PyTree, cast_like, first_row
 from jaxsamp.distributions import Normal
 from jaxsamp.distributions.gaussian import by_leaf
 from jaxsamp.filtering.history import Path
-from jaxsamp.filtering.kalman import Belief, Kalman, Moments, jointly, linearized
+from jaxsamp.filtering.kalman import Kalman, Moments
+from jaxsamp.filtering.marginal import find_ties
 from jaxsamp.filtering.monitor import Monitor
 from jaxsamp.filtering.observations import Row
 from jaxsamp.smc import engine
-from jaxsamp.smc.collectors import EachStep
 from jaxsamp.smc.selection import as_resampling
 
 
@@ -27,47 +31,47 @@ def smooth_exactly(
     """The filter's monitored run, paths with axes (row, path, ...), and their mean and variance."""
     length = leading_size(rows, "observations")
     initial_key, unused = engine.draw_noise(key, 0, length)
-    kept = {
-        "monitor": Monitor(model),
-        "earlier": EachStep(lambda step: first_row(step.old.particles)),
-    }
     cloud, never = model.start(initial_key, first_row(rows.inputs)), as_resampling("systematic", 0)
-    run = engine.run(model, never._replace(in_order=True), cloud, rows, unused, kept)
-    earlier, last = run.rows["earlier"], first_row(run.last.particles)
-    linear = model.model.linear(last.state)
+    watch = {"monitor": Monitor(model)}
+    run = engine.run(model, never._replace(in_order=True), cloud, rows, unused, watch)
+    first, row = first_row(cloud.particles), first_row(rows)
+    ties = find_ties(model.model, model.params, first.state, row.values, row.inputs)
+    linear, size = ties.linear, ties.linear.size
 
-    def step(later: PyTree, given: tuple[Belief, Row, jax.Array]) -> tuple[PyTree, PyTree]:
-        (paths, mean, covariance), (belief, row, noise) = later, given
+    def forward(before: Moments, row: Row) -> tuple[Moments, PyTree]:
+        parent = linear.put(before[0], first.state)
+        found = model.update(ties, row, parent, before[1], parent, looks_back=True)
+        mean, factor = cast_like(found[1:3], before)
+        link = mean[size:], factor[size:, :size], factor[size:, size:]
+        return (mean[:size], factor[:size, :size]), (before, link)
 
-        def transition(vector: jax.Array) -> Moments:
-            state = linear.put(vector, belief.state)
-            return linear.moments(model.transition(row, state), state)
+    def backward(later: PyTree, given: PyTree) -> tuple[PyTree, PyTree]:
+        (paths, mean, covariance), ((shift, gain, left), noise) = later, given
+        paths = shift + apply(gain, paths) + apply(left, noise)
+        covariance = product(product(gain, covariance), gain.T) + product(left, left.T)
+        return (paths, shift + apply(gain, mean), covariance), later
 
-        filtered = linear.ravel(belief.state)
-        predicted, passed, own = linearized(transition, filtered, belief.factor)
-        joint = jointly(passed, own, belief.factor)
-        whitener = jnp.where(diagonal(joint.outcome)[:, None] == 0, 0, inverse(joint.outcome))
-        gain = product(joint.shared, whitener)
-        paths = filtered + apply(gain, paths - predicted) + apply(joint.left, noise)
-        covariance = product(product(gain, covariance), gain.T) + product(joint.left, joint.left.T)
-        now = paths, filtered + apply(gain, mean - predicted), covariance
-        return now, now
-
-    mean = linear.ravel(last.state)
-    noise = normal(key, (length + 1, num_paths, linear.size), mean.dtype)
-    end = mean + apply(last.factor, noise[0]), mean, product(last.factor, last.factor.T)
-    before = lax.scan(step, end, (earlier, rows, noise[1:]), reverse=True)[1]
+    last, (earlier, links) = lax.scan(forward, (linear.ravel(first.state), first.factor), rows)
+    noise = normal(key, (length + 1, num_paths, size), last[0].dtype)
+    end = noise[0], jnp.zeros_like(last[0]), jnp.eye(size, dtype=noise.dtype)
+    start, later = lax.scan(backward, end, (links, noise[1:]), reverse=True)
     paths, means, covariances = jax.tree.map(
-        lambda xs, x: jnp.concatenate([xs, x[None]]), before, end
+        lambda x, xs: jnp.concatenate([x[None], xs]), start, later
     )
-    each = jax.vmap(lambda vector: linear.put(vector, last.state))
+    centres, factors = jax.tree.map(lambda xs, x: jnp.concatenate([xs, x[None]]), earlier, last)
+    paths, means = (
+        centres[:, None] + apply(factors[:, None], paths),
+        centres + apply(factors, means),
+    )
+    variances = (product(factors, covariances) * factors).sum(-1)
+    each = jax.vmap(lambda vector: linear.put(vector, first.state))
 
     def follow(parents: PyTree, given: tuple[PyTree, Row]) -> tuple[PyTree, PyTree]:
         states = jax.vmap(functools.partial(_consistent, model, given[1]))(parents, given[0])
         return states, states
 
     path = each(paths[0]), lax.scan(follow, each(paths[0]), (jax.vmap(each)(paths[1:]), rows))[1]
-    return run, path, each(means[1:]), each(diagonal(covariances[1:]))
+    return run, path, each(means[1:]), each(variances[1:])
 
 
 def _consistent(model: Kalman, row: Row, parent: PyTree, state: PyTree) -> PyTree:

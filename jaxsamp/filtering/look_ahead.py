@@ -20,7 +20,7 @@ from jaxsamp._jax.loops import any_in_batch
 from jaxsamp._jax.programs import Program
 from jaxsamp._jax.random import Key, derive
 from jaxsamp.core.matrices import apply
-from jaxsamp.core.trees import PyTree, first_row, is_finite, select
+from jaxsamp.core.trees import PyTree, cast_like, first_row, is_finite, is_narrow, select
 from jaxsamp.distributions import tree
 from jaxsamp.distributions.gaussian import Coordinates, as_normal, by_leaf
 from jaxsamp.filtering.feynman_kac import Filtering
@@ -104,7 +104,10 @@ def _smoother(plain: Filtering, rows: Row, active: jax.Array) -> Smoother | None
     coordinates = Coordinates(state, (i for i, x in enumerate(normals) if x is not None))
     if not any(map(as_normal, tree.split(moved)[0])) or coordinates.size > _MOST_COORDINATES:
         return None
-    others = other_leaves(model, params, rows, state, len(active), None not in normals)
+    if is_narrow(state):
+        return None
+    first = cast_like(tree.sample(jax.random.key(0), plain.initial()), state)
+    others = other_leaves(model, params, rows, first, len(active), None not in normals)
     return Smoother(model, params, rows, active, coordinates, lax.stop_gradient(others))
 
 

@@ -108,6 +108,6 @@ class Twisted(Filtering):
         def one(state: PyTree) -> jax.Array:
             moved = self.model.transition(self.params, state, twist.next_inputs)
             value = ahead(self.coordinates.moments(moved, state)[0])
-            return jnp.where(jnp.abs(value) < 1e30, value, 0)
+            return jnp.where(jnp.abs(value) < 1e30, value, 0).astype(float)
 
         return fast_vmap(one, self.num_particles, states)

@@ -198,6 +198,16 @@ def test_a_model_with_no_derivative_moves_as_it_would(key):
     assert js.log_likelihood(*given, num_particles=50).value == approx(plain, rel=1e-5)
 
 
+@pytest.mark.parametrize("observation", [Poisson, lambda x: Normal(x, np.float64(1))])
+def test_a_narrow_state_with_wide_data(observation, x64, key):
+    model = js.StateSpaceModel(
+        lambda p: Normal(0.0, p), lambda p, x, u: Normal(p * x, p), lambda p, x, u: observation(x)
+    )
+    given = key, model, np.float32(0.5), GAPPED
+    found = jax.eval_shape(lambda: js.smooth(*given, num_particles=8, num_paths=2))
+    assert found.states.dtype == np.float32
+
+
 def test_failures_keep_their_cause_and_row():
     model = js.StateSpaceModel(
         linear.initial, linear.transition, lambda p, x, u: Poisson(jnp.exp(x))

@@ -139,6 +139,36 @@ def test_a_mean_that_rounds_its_slope_away_is_reported(key):
     assert near.standard_error == 0 and abs(far.value - near.value) < 4 * far.standard_error
 
 
+def test_smoothing_a_state_that_shrinks_with_no_noise(key):
+    move = np.array([[0.9, 0.3, 0], [0.1, 0.5, 0.1], [0.2, 0.1, 0.3]])
+    model = js.StateSpaceModel(
+        lambda p: Normal(jnp.zeros(3), 1), lambda p, x, u: move @ x, lambda p, x, u: Normal(x[0], 1)
+    )
+    ys, powers = (
+        np.sin(np.arange(60)),
+        np.array([np.linalg.matrix_power(move, t + 1) for t in range(60)]),
+    )
+    first = np.linalg.inv(np.eye(3) + powers[:, 0].T @ powers[:, 0])
+    found = js.smooth(key, model, None, ys, num_particles=1, num_paths=1)
+    assert found.mean == approx(powers @ first @ powers[:, 0].T @ ys, abs=1e-4)
+    assert found.variance == approx((powers @ first * powers).sum(-1), abs=1e-4)
+
+
+def test_the_score_where_a_component_is_about_to_get_noise(key):
+    model = js.StateSpaceModel(
+        lambda b: Normal(0, jnp.array([0, 1])),
+        lambda b, x, u: Normal(jnp.array([0.5 * x[0] + b * x[1], 0.8 * x[1]]), jnp.array([0, 1])),
+        lambda b, x, u: Normal(x.sum(), 1),
+    )
+
+    def exact(b):
+        noise = np.diag([0.0, 1])
+        return kalman(Y, [[0.5, b], [0, 0.8]], noise, [[1, 1]], 1.0, [0, 0], noise).log_likelihood
+
+    score = jax.grad(lambda b: js.log_likelihood(key, model, b, Y, num_particles=1).value)(0.0)
+    assert score == approx(slope(exact, 0.0), rel=1e-3)
+
+
 def test_observations_with_no_noise(key):
     """A moving average, whose state is its last two shocks."""
     model = js.StateSpaceModel(
