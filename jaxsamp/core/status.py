@@ -90,7 +90,8 @@ _MESSAGES = {
         "Use more samples a step, add a prior, or start elsewhere"
     ),
     Status.NOT_SETTLED: (
-        "the trace is still moving. Raise num_steps, or go on from the parameters reached"
+        "the trace is still moving. Raise num_steps, go on from the parameters reached, or use "
+        "more particles or draws"
     ),
     Status.LOST_TRACK: (
         "the filter lost the state: the data are where hardly any particle is, so its estimates "
