@@ -168,10 +168,8 @@ class Kalman(Filtering):
         If it `looks_back`, the mean and the factor go on to the white noise of the parent's factor.
         """
         linear, driven, seen = ties
-        moved, log_potential = (
-            Coordinates(state, driven.chosen + linear.chosen),
-            jnp.zeros((), factor.dtype),
-        )
+        moved = Coordinates(state, driven.chosen + linear.chosen)
+        log_potential = jnp.zeros((), factor.dtype)
 
         def transition(vector: jax.Array) -> Moments:
             return moved.moments(self.transition(row, linear.put(vector, parent)), state)
@@ -203,12 +201,8 @@ class Kalman(Filtering):
         outcome = _linearized(observation, mean[: linear.size], root[: linear.size])
         y, expected, passed, own = select(is_seen, (y, *outcome), (0,) * 4)
         noises = jnp.hstack([own, jnp.diag(~is_seen).astype(own.dtype)])
-        joint = _blocks(
-            jnp.block([[passed, noises], [root, jnp.zeros((len(root), 2 * seen.size))]]).astype(
-                mean.dtype
-            ),
-            seen.size,
-        )
+        both = jnp.block([[passed, noises], [root, jnp.zeros((len(root), 2 * seen.size))]])
+        joint = _blocks(both.astype(mean.dtype), seen.size)
         log_potential += log_density(y, expected, joint.outcome, is_seen.sum())
         surprise = apply(joint.shared, whiten(joint.outcome, y - expected))
         mean = jnp.where(jnp.isfinite(log_potential), mean + surprise, mean)

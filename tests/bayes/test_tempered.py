@@ -150,6 +150,8 @@ def test_a_batch_under_jit_in_float64_spares_its_sound_runs(x64):
 @pytest.mark.slow
 def test_three_devices_share_the_work_until_ctrl_c():
     code = """
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         import jax
         jax.config.update("jax_num_cpu_devices", 3)
         from tests.bayes.test_tempered import run_fenced

@@ -14,7 +14,7 @@ from scipy.signal import lfilter
 import jaxsamp as js
 from jaxsamp.distributions import Categorical, Custom, Normal, Poisson
 from tests.exact import approx, assert_same, kalman, keys
-from tests.models import volatility
+from tests.models import volatility, wrapped
 
 # The parameters are the coefficient, and the sds of the steps, the observations and the start.
 model = js.StateSpaceModel(
@@ -136,7 +136,7 @@ def test_a_level_shift_is_reported_with_its_row_and_keeps_its_numbers(key):
     with pytest.raises(js.SamplingError, match=r"LOST_TRACK .* at step 5\d.*more particles"):
         js.check(runs)
     assert not runs.final.status.any()
-    paths = js.smooth(key, model, LEVEL, ys, num_particles=1000, num_paths=9)
+    paths = js.smooth(key, wrapped(model, "transition"), LEVEL, ys, num_particles=1000, num_paths=9)
     assert paths.status == js.Status.LOST_TRACK and np.isfinite(paths.states).all()
 
     def log_likelihood(q):
