@@ -67,8 +67,8 @@ def rounding_variance(model: Filtering, reports: Report, usable: jax.Array) -> A
         return (jnp.spacing(mean) ** 2 / 12 / usual).sum(where=usable & (variance > 0))
 
     linear = model.model.linear(first_row(reports.mean))
-    moments = map(linear.pick, map(jax.tree.leaves, (reports.mean, reports.variance)))
-    total = lax.stop_gradient(sum(map(of_part, *moments)))
+    moments = lax.stop_gradient((reports.mean, reports.variance))
+    total = sum(map(of_part, *(linear.pick(jax.tree.leaves(x)) for x in moments)))
     return jnp.where(total > 1e-4, total, 0)  # any sum of floats is as far out as the rest
 
 
