@@ -9,7 +9,7 @@ from jaxsamp.core.status import Result, first_failed, hard_failure
 from jaxsamp.core.trees import PyTree, first_row
 from jaxsamp.filtering.model import StateSpaceModel
 from jaxsamp.filtering.panel import Panel, as_panel
-from jaxsamp.filtering.run import estimate_with_error
+from jaxsamp.filtering.run import run_filter
 from jaxsamp.filtering.settings import Filter, as_filter
 
 
@@ -60,7 +60,10 @@ def estimate_panel(key: Key, settings: Filter, params: PyTree, panel: Panel) -> 
     """`log_likelihood`, for arguments that have been checked."""
 
     def one(key: Key, _: jax.Array, index: jax.Array) -> PyTree:
-        return estimate_with_error(key, settings, panel.own(params, index), *panel.series(index))
+        observations, inputs, num_rows = panel.series(index)
+        own = panel.own(params, index)
+        run = run_filter(key, settings, own, observations, inputs, None, None, num_rows, None)[0]
+        return run.log_likelihood, run.log_likelihood_error, run.status, run.failed_step
 
     values, errors, statuses, rows = first_row(panel.each(one, key[None], settings.num_particles))
     hard = hard_failure(statuses)

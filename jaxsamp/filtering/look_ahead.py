@@ -138,7 +138,8 @@ def _probe(smoother: Smoother, twist: Twist, factors: jax.Array) -> tuple[jax.Ar
     radii = jnp.vstack([-radii[::-1], 0 * reach, radii])
     probes = path + radii[..., None] * direction
     fits = jax.vmap(smoother.log_fits)(probes)
-    gains, slopes = jnp.diff(fits, axis=0), jnp.diff(fits, axis=0) / jnp.diff(radii, axis=0)
+    gains = jnp.diff(fits, axis=0)
+    slopes = gains / jnp.diff(radii, axis=0)
     slack = 0.01 + 0.05 * (jnp.abs(slopes[1:]) + jnp.abs(slopes[:-1]))
     is_concave = ~(slopes[1:] > slopes[:-1] + slack).any()
     has_one_peak = ~((lax.cummin(jnp.nan_to_num(gains)) < -1) & (gains > 1)).any()

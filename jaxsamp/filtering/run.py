@@ -103,20 +103,6 @@ def estimate_likelihood(
 
 
 @compiled
-def estimate_with_error(
-    key: Key,
-    settings: Filter,
-    params: PyTree,
-    observations: PyTree,
-    inputs: PyTree,
-    num_rows: jax.Array | None = None,
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """The log-likelihood, its standard error, a hard or soft status, and the row of that."""
-    result = run_filter(key, settings, params, observations, inputs, None, None, num_rows, None)[0]
-    return result.log_likelihood, result.log_likelihood_error, result.status, result.failed_step
-
-
-@compiled
 def run_filter(
     key: Key,
     settings: Filter,

@@ -96,14 +96,17 @@ def _smooth(
     def run() -> SmoothResult:
         forward_key, backward_key = fork(key, 2)
         rows = prepare(observations, inputs)
-        if exact := settings.exact(params, rows):
-            history, paths, mean, variance = smooth_exactly(key, exact, rows, num_paths)
+        model: Any = settings.exact(params, rows)
+        if model is not None:
+            history, paths, mean, variance = smooth_exactly(key, model, rows, num_paths)
             distinct, status = (
                 jnp.full(len(history.log_gains), num_paths, jnp.int32),
                 history.status,
             )
         else:
-            history = run_history(forward_key, settings, params, rows, monitored=True)
+            whole = settings.sampling_all(params, rows)
+            model = whole.at(params)
+            history = run_history(forward_key, whole, params, rows, monitored=True)
             require_room(size_of(history))
             paths, distinct, broken = draw_paths(
                 backward_key, history, settings.model, params, inputs, num_paths, num_moves
@@ -117,12 +120,7 @@ def _smooth(
         initial, states, mean, variance = only_where(
             status == 0, (paths[0], states, mean, variance)
         )
-        doubt = diagnose(
-            exact or settings.sampling_all(params, rows).at(params),
-            rows,
-            history,
-            jnp.ones(len(distinct), bool),
-        )
+        doubt = diagnose(model, rows, history, jnp.ones(len(distinct), bool))
         outcome = select(status == 0, doubt, (status, history.failed_step))
         return SmoothResult(initial, states, mean, variance, distinct, *outcome)
 

@@ -16,7 +16,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxsamp._jax.random import Key, fork, normal
 from jaxsamp.core.arrays import as_arrays
-from jaxsamp.core.matrices import apply, diagonal, whiten
+from jaxsamp.core.matrices import apply, diagonal, inverse_root, whiten
 from jaxsamp.core.trees import PyTree, first_row, flatten, is_finite, select
 from jaxsamp.distributions import Custom, tree
 from jaxsamp.distributions.factors import masked_factor
@@ -26,8 +26,6 @@ from jaxsamp.filtering.observations import Row, componentwise, observation_log_p
 # The quadratic is fitted again this many times, at most this many sds further on each time.
 _REFITS, _STRIDE = 2, 3.0
 _MISFIT = 5.0
-# Up to this size, elimination in array operations beats a LAPACK call for each particle.
-_SMALL = 4
 
 
 def first_guide(transition: PyTree) -> dict[str, jax.Array]:
@@ -169,18 +167,8 @@ def _positive_part(matrix: jax.Array) -> jax.Array:
 
 def _posterior(pull: jax.Array, curvature: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The mean and precision of z, and the inverse of the precision's Cholesky factor."""
-    size = len(pull)
-    identity = jnp.eye(size, dtype=pull.dtype)
+    identity = jnp.eye(len(pull), dtype=pull.dtype)
     # A little more on the diagonal keeps a huge curvature of low rank positive definite.
     precision = identity + curvature * (1 + 16 * jnp.finfo(pull.dtype).eps * identity)
-    if size > _SMALL:
-        root = jax.scipy.linalg.solve_triangular(
-            jnp.linalg.cholesky(precision), identity, lower=True
-        )
-    else:
-        left, root = precision, identity
-        for j in range(size - 1):
-            column = jnp.where(jnp.arange(size) > j, left[:, j] / left[j, j], 0)[:, None]
-            left, root = left - column * left[j], root - column * root[j]
-        root *= lax.rsqrt(jnp.diagonal(left))[:, None]
+    root = inverse_root(precision)
     return apply(root.T, apply(root, pull)), precision, root
