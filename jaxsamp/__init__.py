@@ -16,6 +16,7 @@ from jaxsamp.core.constraints import (
     positive_definite,
     simplex,
 )
+from jaxsamp.core.series import SeriesResult
 from jaxsamp.core.status import Result, SamplingError, Status, check
 from jaxsamp.direct.bound import find_log_bound
 from jaxsamp.direct.importance import importance_sample
@@ -28,6 +29,7 @@ from jaxsamp.filtering.likelihood import LogLikelihood, log_likelihood
 from jaxsamp.filtering.marginal import marginalize
 from jaxsamp.filtering.model import Simulation, StateSpaceModel, simulate
 from jaxsamp.filtering.panel import Panel
+from jaxsamp.filtering.prediction import Forecast, Predictions, forecast, one_step_ahead
 from jaxsamp.filtering.run import FilterResult, FilterState
 from jaxsamp.filtering.smoothing import SmoothResult, smooth
 from jaxsamp.learn.augmentation import AugmentedChains, data_augmentation
@@ -66,15 +68,18 @@ __all__ = [
     "FilterResult",
     "FilterState",
     "Fit",
+    "Forecast",
     "Kernel",
     "LikelihoodFit",
     "LogLikelihood",
     "Panel",
+    "Predictions",
     "Profile",
     "RejectionResult",
     "Result",
     "SamplingError",
     "SequentialEvidence",
+    "SeriesResult",
     "Simulation",
     "SmoothResult",
     "StateSpaceModel",
@@ -89,6 +94,7 @@ __all__ = [
     "distributions",
     "find_log_bound",
     "fixed",
+    "forecast",
     "gibbs",
     "importance_sample",
     "interval",
@@ -103,6 +109,7 @@ __all__ = [
     "metropolis_hastings",
     "monte_carlo_em",
     "nuts",
+    "one_step_ahead",
     "ordered",
     "particle_filter",
     "path_update",

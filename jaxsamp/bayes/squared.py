@@ -16,6 +16,7 @@ from jaxsamp.bayes.prior import as_prior
 from jaxsamp.bayes.sampler import FEWEST, NO_GRADIENT, Evidence, finish, sample
 from jaxsamp.bayes.stages import Run
 from jaxsamp.core.arrays import as_count, leading_size
+from jaxsamp.core.series import SeriesResult
 from jaxsamp.core.trees import PyTree, first_row, only_where, strongly_typed
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.observations import Row, prepare
@@ -27,7 +28,7 @@ _LEAST_RENEWAL = 0.25
 _MOST_PARTICLES = 2**13
 
 
-class SequentialEvidence(Evidence):
+class SequentialEvidence(Evidence, SeriesResult):
     """A posterior sample, and the evidence for its model, row by row."""
 
     log_evidence_steps: jax.Array
@@ -38,6 +39,7 @@ class SequentialEvidence(Evidence):
     """The particles that each filter had in the end."""
 
     _shown = (*Evidence._shown, "num_particles")
+    _tabled = ("log_evidence_steps",)
 
 
 def smc_squared(

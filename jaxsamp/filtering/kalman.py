@@ -40,6 +40,12 @@ class Belief(Struct):
     is_shared: bool = static(default=False)
     """Whether every particle has the same distribution, as when nothing has been sampled."""
 
+    def from_noise(self, noise: jax.Array) -> PyTree:
+        """The draw of each particle's state that a row of white noise stands for."""
+        linear = Coordinates(first_row(self.state), self.chosen)
+        vectors = jax.vmap(linear.ravel)(self.state) + apply(self.factor, noise)
+        return jax.vmap(linear.put)(vectors, self.state)
+
 
 class Joint(NamedTuple):
     """The lower triangular factor of an outcome and then a state, in blocks."""
@@ -143,9 +149,8 @@ class Kalman(Filtering):
         fits = flag_invalid(
             fits, {Status.INVALID_DRAW: jax.vmap(is_invalid)(factors) & ~jnp.isnan(fits)}
         )
-        vectors = jax.vmap(linear.ravel)(states) + apply(factors, noise[:, ties.driven.size :])
-        draws = jax.vmap(linear.put)(vectors, states)
-        particles = parents._replace(state=states, factor=factors, draw=draws)
+        particles = parents._replace(state=states, factor=factors)
+        particles = particles._replace(draw=particles.from_noise(noise[:, ties.driven.size :]))
         return particles, jnp.where(is_mark(others) | (others == -jnp.inf), others, others + fits)
 
     def _rest(self, **functions: Any) -> Filtering:

@@ -14,7 +14,8 @@ from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_arrays, as_count, as_rows, leading_size, require_like
 from jaxsamp.core.hints import require_arguments
 from jaxsamp.core.resolution import require_resolved_series
-from jaxsamp.core.status import Result, Status, first_failure
+from jaxsamp.core.series import SeriesResult
+from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.struct import Struct
 from jaxsamp.core.tables import has_missing_flags, require_one_timeline
 from jaxsamp.core.trees import PyTree, cast_like, first_row, is_invalid
@@ -61,7 +62,7 @@ class StateSpaceModel(Struct):
         return _log_joint(self, params, (initial, states), observations, inputs)
 
 
-class Simulation(Result):
+class Simulation(SeriesResult):
     """One draw from a model."""
 
     initial: PyTree
@@ -72,7 +73,7 @@ class Simulation(Result):
     """y_1 to y_T, along the leading axis."""
     status: jax.Array
 
-    _shown = ("states", "observations")
+    _shown = _tabled = ("states", "observations")
 
 
 def simulate(

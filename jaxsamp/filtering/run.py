@@ -12,7 +12,8 @@ from jaxsamp._jax.compiled import compiled
 from jaxsamp._jax.gradients import tangent_only, zero_gradient_on_failure
 from jaxsamp._jax.random import Key
 from jaxsamp.core.arrays import leading_size
-from jaxsamp.core.status import Result, Status, either, first_failure
+from jaxsamp.core.series import SeriesResult
+from jaxsamp.core.status import Status, either, first_failure
 from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import PyTree, first_row, only_where, select
 from jaxsamp.filtering.feynman_kac import Filtering
@@ -45,7 +46,7 @@ class FilterState(Struct):
     _kept: PyTree = None
 
 
-class FilterResult(Result):
+class FilterResult(SeriesResult):
     """A filter's estimates. Per-step fields are NaN from a hard failure on, and past `num_rows`."""
 
     log_likelihood: jax.Array
@@ -70,6 +71,7 @@ class FilterResult(Result):
     """The row at which the run failed or lost track, or -1."""
 
     _shown = ("log_likelihood", "log_likelihood_error", "mean", "mean_error", "ess")
+    _tabled = ("mean", "mean_error", "variance", "ess", "log_likelihood_steps", "recorded")
 
 
 class Likelihood(NamedTuple):

@@ -1,0 +1,70 @@
+"""Quantiles of a weighted sample by bisection, for loops in which a sort would cost the most."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsamp.weights.logspace import Weights
+
+# The share of a level's Monte Carlo error that the search may leave.
+_TOLERANCE = 0.2
+# A round ends by shrinking the bracket to the samples in it, which settles ties and long tails.
+_HALVINGS, _MOST_ROUNDS = 10, 256
+
+
+class _Bracket(NamedTuple):
+    """For each level, the interval (floor, ceiling] that holds its quantile."""
+
+    floor: jax.Array
+    ceiling: jax.Array
+    below: jax.Array
+    """The weight up to the floor."""
+    up_to: jax.Array
+    """The weight up to the ceiling."""
+
+
+def rough_quantiles(weights: Weights, values: jax.Array, levels: jax.Array) -> jax.Array:
+    """A sample at each level, to well within its Monte Carlo error, as (level, ...).
+
+    `values` are floats, with the samples on their leading axis. Levels lie inside (0, 1).
+    """
+    top, mass = jnp.finfo(values.dtype).max, weights.normalized
+    samples = jnp.moveaxis(jnp.clip(values, -top, top), 0, -1)
+    levels = levels.astype(mass.dtype).reshape(-1, *(1,) * (values.ndim - 1))
+    slack = _TOLERANCE * jnp.sqrt(levels * (1 - levels) / weights.ess)
+
+    def ends(bracket: _Bracket) -> tuple[jax.Array, jax.Array]:
+        above, under = samples > bracket.floor[..., None], samples <= bracket.ceiling[..., None]
+        return (
+            jnp.where(above & (mass > 0), samples, top).min(-1),
+            jnp.where(under & (mass > 0), samples, -top).max(-1),
+        )
+
+    def narrow(state: tuple) -> tuple:
+        count, bracket, least, most = state
+
+        def halve(_: int, old: _Bracket) -> _Bracket:
+            low, high = jnp.maximum(old.floor, least), jnp.minimum(old.ceiling, most)
+            middle = low / 2 + high / 2
+            middle = jnp.where(middle < high, middle, low)
+            found = jnp.where(samples <= middle[..., None], mass, 0).sum(-1)
+            lower = old._replace(ceiling=middle, up_to=found)
+            upper = old._replace(floor=middle, below=found)
+            is_lower = (found >= levels) | (middle >= most)
+            return jax.tree.map(lambda a, b: jnp.where(is_lower, a, b), lower, upper)
+
+        bracket = lax.fori_loop(0, _HALVINGS, halve, bracket)
+        return count + 1, bracket, *ends(bracket)
+
+    def is_open(state: tuple) -> jax.Array:
+        count, bracket, least, most = state
+        is_wide = (least < most) & (bracket.up_to - bracket.below > slack)
+        return is_wide.any() & (count < _MOST_ROUNDS)
+
+    shape = len(levels), *values.shape[1:]
+    far, none = jnp.full(shape, jnp.inf, values.dtype), jnp.zeros(shape, mass.dtype)
+    whole = _Bracket(-far, far, none, none + 1)
+    _, bracket, least, most = lax.while_loop(is_open, narrow, (0, whole, *ends(whole)))
+    return jnp.where(levels - bracket.below < bracket.up_to - levels, least, most)
