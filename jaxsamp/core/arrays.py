@@ -95,6 +95,8 @@ def as_rows(
 
 def as_floats(*values: Any) -> list[jax.Array]:
     """JAX arrays of one floating type."""
+    if any(x is None for x in values):
+        raise TypeError("None is not a number, and was given as a parameter.")
     arrays = [x if isinstance(x, int | float) else as_array(x, "a parameter") for x in values]
     dtype = jnp.result_type(float, *arrays)
     return [jnp.asarray(x, dtype) for x in arrays]

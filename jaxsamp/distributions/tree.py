@@ -265,7 +265,8 @@ def require_shape(part: Any, value: PyTree, name: str) -> PyTree:
         raise ValueError(
             f"{name} has shape {shapes(value)}, but its distribution draws shape {shapes(like)}. "
             "Nothing is broadcast: reshape the data, or the distribution's parameters. "
-            "(Observations have time on their first axis, so a single row is y[None].)"
+            "(Observations have time on their first axis, so a single row is y[None]. Drop a "
+            "spare axis with squeeze, and pass a batch of series through map_runs.)"
         )
     return like
 

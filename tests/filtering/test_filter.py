@@ -396,6 +396,8 @@ def test_mistakes_inside_a_model_are_explained(key):
     [
         (lambda p, x, u: Custom(lambda y: Normal(x).log_prob(y - x)), r"Custom\(log_prob="),
         (lambda p, x, u: Normal(x[:, 0]), "one particle"),
+        (lambda p, x, u: Normal(x, u), "^The function .* pass `inputs`"),
+        (lambda p, x, u: Normal(x + u.rain), "^The function .* pass `inputs`"),
         (lambda p, x, u: Normal((x + jnp.ones(2)) * jnp.ones(3)), "one particle"),
     ],
 )
@@ -403,6 +405,16 @@ def test_mistakes_inside_an_observation_are_explained(observation, words, key):
     model = js.StateSpaceModel(linear.initial, linear.transition, observation)
     with pytest.raises((TypeError, ValueError, IndexError), match=words):
         js.particle_filter(key, model, 0.8, Y, num_particles=5)
+
+
+@pytest.mark.parametrize(
+    "observation",
+    [lambda p, x, u: Normal(x), lambda p, x, u: Custom(log_prob=lambda y: -jnp.abs(y - x).sum())],
+)
+def test_data_with_an_extra_axis_are_explained(observation, key):
+    model = js.StateSpaceModel(lambda p: Normal(jnp.zeros(2)), linear.transition, observation)
+    with pytest.raises(ValueError, match=r"^(An obs|The function).*\(4, 3\).* axis.* map_runs"):
+        js.particle_filter(key, model, 0.8, np.ones((5, 4, 3)), num_particles=5)
 
 
 @pytest.mark.parametrize("wide", [False, True])
