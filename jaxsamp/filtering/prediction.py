@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -83,7 +83,7 @@ class Forecast(SeriesResult):
         paths = jax.tree.map(lambda x: x.reshape(-1, *x.shape[rank + 1 :]), paths)
         steps = self.failed_step.ravel()
         first = jnp.argmin(jnp.where(statuses == 0, jnp.inf, steps))
-        return _until_failure(*paths, statuses[first], steps[first])
+        return _until_failure(paths, statuses[first], steps[first])
 
     def _sample(self) -> WeightedSample:
         if self.status.ndim:
@@ -194,7 +194,7 @@ def one_step_ahead(
 
 def _as_levels(probabilities: Any) -> tuple[float, ...]:
     levels = np.atleast_1d(np.asarray(probabilities, float))
-    if levels.ndim > 1 or not ((levels > 0) & (levels < 1)).all():
+    if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
         raise ValueError(
             f"probabilities must lie inside (0, 1), as in (0.05, 0.95), and got {probabilities!r}."
         )
@@ -229,11 +229,12 @@ def _observe(key: Key, model: Filtering, states: PyTree, inputs: PyTree) -> PyTr
     return tree.sample_each(key, observation, states, model.num_particles, lambda x, _, y: y)
 
 
-def _until_failure(states: PyTree, ys: PyTree, status: jax.Array, step: jax.Array) -> Forecast:
+def _until_failure(paths: tuple[PyTree, PyTree], status: jax.Array, step: jax.Array) -> Forecast:
     def mask(x: jax.Array) -> jax.Array:
         return only_where(((status == 0) | (jnp.arange(x.shape[1]) < step))[None], x)
 
-    return Forecast(*jax.tree.map(mask, (states, ys)), status, step)
+    states, observations = jax.tree.map(mask, paths)
+    return Forecast(states, observations, status, step)
 
 
 @compiled
@@ -266,21 +267,14 @@ def _forecast(
         require_like(first_row(states), like, "A state in start")
         paths, statuses = lax.scan(step, cast_like(states, like), (keys[1:], inputs))[1]
         paths = jax.tree.map(lambda x: x.swapaxes(0, 1), paths)
-        return _until_failure(*paths, *first_failed(statuses, start.status))
+        return _until_failure(paths, *first_failed(statuses, start.status))
 
     return without_gradient(run, _NO_GRADIENT)
 
 
-class _Prediction(NamedTuple):
-    mean: PyTree
-    variance: PyTree
-    quantiles: PyTree
-    pit: PyTree
-
-
 @dataclasses.dataclass(frozen=True)
 class _Predictor(engine.Collector):
-    """Counts the rows, and keeps the `_Prediction` of each, with its status."""
+    """Counts the rows, and keeps the prediction of each, with its status."""
 
     key: Key
     model: Filtering
@@ -299,7 +293,7 @@ class _Predictor(engine.Collector):
         before = step.selection.log_weights
         causes = {Status.INVALID_DRAW: jax.vmap(is_invalid)(draws)}
         weights = normalize(reweigh(before, flag_invalid(jnp.zeros_like(before), causes)))
-        draws, structure = jax.tree.flatten(promote(draws))
+        draws, levels = promote(draws), jnp.array(self.levels)
 
         def pit(key: Key, x: jax.Array, y: jax.Array) -> jax.Array:
             # The row counts as one more draw, which keeps it off 0 and 1 as a rank would.
@@ -308,13 +302,15 @@ class _Predictor(engine.Collector):
             rank = (below + uniform(key, y.shape, below.dtype) * (tied + own)) / (1 + own)
             return jnp.where(jnp.isnan(y), jnp.nan, jnp.minimum(rank, 1 - eps))
 
-        ys = structure.flatten_up_to(row.observation)
-        found = (
-            *weighted_moments(weights, draws),
-            [rough_quantiles(weights, x, jnp.array(self.levels)) for x in draws],
-            list(map(pit, fork(tie_key, len(draws)), draws, ys)),
-        )
-        return count + 1, (_Prediction(*map(structure.unflatten, found)), weights.status)
+        keys = iter(fork(tie_key, len(jax.tree.leaves(draws))))
+        mean, variance = weighted_moments(weights, draws)
+        found = {
+            "mean": mean,
+            "variance": variance,
+            "quantiles": jax.tree.map(lambda x: rough_quantiles(weights, x, levels), draws),
+            "pit": jax.tree.map(lambda x, y: pit(next(keys), x, y), draws, row.observation),
+        }
+        return count + 1, (found, weights.status)
 
 
 @compiled
@@ -339,7 +335,8 @@ def _one_step_ahead(
             either(failure_of(run.log_gains), statuses), cloud.weights.status
         )
         usable = (status == 0) | (jnp.arange(length) < step)
-        outcome = select(status == 0, diagnose(model, rows, run, usable), (status, step))
-        return Predictions(*only_where(usable, found), *outcome, levels)
+        status, step = select(status == 0, diagnose(model, rows, run, usable), (status, step))
+        found = only_where(usable, found)
+        return Predictions(**found, status=status, failed_step=step, probabilities=levels)
 
     return without_gradient(predict, _NO_GRADIENT)

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp.core.trees import select
 from jaxsamp.weights.logspace import Weights
 
 # The share of a level's Monte Carlo error that the search may leave.
 _TOLERANCE = 0.2
 # A round ends by shrinking the bracket to the samples in it, which settles ties and long tails.
-_HALVINGS, _MOST_ROUNDS = 10, 256
+_HALVINGS, _MOST_ROUNDS = 12, 256
 
 
 class _Bracket(NamedTuple):
@@ -42,10 +43,14 @@ def rough_quantiles(weights: Weights, values: jax.Array, levels: jax.Array) -> j
             jnp.where(under & (mass > 0), samples, -top).max(-1),
         )
 
+    def is_heavy(bracket: _Bracket) -> jax.Array:
+        return bracket.up_to - bracket.below > slack
+
     def narrow(state: tuple) -> tuple:
         count, bracket, least, most = state
 
-        def halve(_: int, old: _Bracket) -> _Bracket:
+        def halve(turn: tuple[int, _Bracket]) -> tuple[int, _Bracket]:
+            done, old = turn
             low, high = jnp.maximum(old.floor, least), jnp.minimum(old.ceiling, most)
             middle = low / 2 + high / 2
             middle = jnp.where(middle < high, middle, low)
@@ -53,15 +58,17 @@ def rough_quantiles(weights: Weights, values: jax.Array, levels: jax.Array) -> j
             lower = old._replace(ceiling=middle, up_to=found)
             upper = old._replace(floor=middle, below=found)
             is_lower = (found >= levels) | (middle >= most)
-            return jax.tree.map(lambda a, b: jnp.where(is_lower, a, b), lower, upper)
+            return done + 1, select(is_lower, lower, upper)
 
-        bracket = lax.fori_loop(0, _HALVINGS, halve, bracket)
+        def goes_on(turn: tuple[int, _Bracket]) -> jax.Array:
+            return (turn[0] < _HALVINGS) & is_heavy(turn[1]).any()
+
+        bracket = lax.while_loop(goes_on, halve, (0, bracket))[1]
         return count + 1, bracket, *ends(bracket)
 
     def is_open(state: tuple) -> jax.Array:
         count, bracket, least, most = state
-        is_wide = (least < most) & (bracket.up_to - bracket.below > slack)
-        return is_wide.any() & (count < _MOST_ROUNDS)
+        return ((least < most) & is_heavy(bracket)).any() & (count < _MOST_ROUNDS)
 
     shape = len(levels), *values.shape[1:]
     far, none = jnp.full(shape, jnp.inf, values.dtype), jnp.zeros(shape, mass.dtype)

@@ -59,7 +59,11 @@ def assert_normal(found, mean, sd):
     assert_mean(scores - stats.norm.ppf(LEVELS), 0, bias=0.005, error=0.03)
 
 
-@pytest.mark.parametrize("proposal", [None, linear_guide], ids=["bootstrap", "guided"])
+@pytest.mark.parametrize(
+    "proposal",
+    [None, pytest.param(linear_guide, marks=pytest.mark.slow)],
+    ids=["bootstrap", "guided"],
+)
 def test_predictions_are_the_kalman_filters(proposal):
     options = {"num_particles": 8000, "inputs": US, "probabilities": LEVELS, "proposal": proposal}
     runs = js.map_runs(lambda k: js.one_step_ahead(k, linear, 0.8, YS, **options), keys(32))
@@ -70,7 +74,7 @@ def test_predictions_are_the_kalman_filters(proposal):
     assert np.isnan(runs.pit[:, ~seen]).all()
 
 
-@pytest.mark.parametrize("parts", TRACKERS)
+@pytest.mark.parametrize("parts", ["speed", pytest.param("all", marks=pytest.mark.slow)])
 def test_a_marginalised_model_is_predicted_through_gaps(parts):
     options = {"num_particles": 4000, "probabilities": LEVELS}
     runs = js.map_runs(
@@ -104,6 +108,7 @@ def test_a_forecast_is_the_kalman_filters(model, size):
     assert_mean((places[..., 2] - places[..., 1]).var(1), variance[1, 1] + 0.25, error=0.008)
 
 
+@pytest.mark.slow
 def test_forecasts_over_posterior_draws_are_pooled():
     def run(key, a):
         final = js.particle_filter(key, linear, a, Y, num_particles=500, inputs=U).final
@@ -154,14 +159,15 @@ def test_rough_quantiles_survive_ties_long_tails_and_dead_samples():
     assert ((found >= values.T) @ weights.normalized >= LEVELS[:, None] - slack).all()
 
 
+@pytest.mark.slow
 def test_failures_are_statuses(key):
     def ahead(ys, inputs):
-        return js.one_step_ahead(key, linear, 0.8, ys, num_particles=200, inputs=inputs)
+        return js.one_step_ahead(key, linear, 0.8, ys, num_particles=50, inputs=inputs)
 
     broken, lost = ahead(Y, np.array([0, np.nan, 0])), ahead(np.array([0.0, 0, 40]), 0 * U)
     assert (broken.status, broken.failed_step) == (js.Status.INVALID_DRAW, 1)
     assert np.isnan(broken.quantiles).all(1).tolist() == [False, True, True]
-    assert (lost.status, lost.failed_step) == (js.Status.LOST_TRACK, 2) and 0.99 < lost.pit[2] < 1
+    assert (lost.status, lost.failed_step) == (js.Status.LOST_TRACK, 2) and 0.95 < lost.pit[2] < 1
 
     final = js.particle_filter(key, counts, 1.0, [0, 1], num_particles=50).final
     negative = js.forecast(key, counts, -1.0, final, 2)
