@@ -3,20 +3,34 @@
 For chains, use `to_arviz()` and ArviZ's plots.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.scipy.special import ndtri
 
+from jaxsamp.core.arrays import as_count, as_rows
 from jaxsamp.core.extras import require
 from jaxsamp.core.status import Status, check, hard_failure, require_one
-from jaxsamp.core.trees import PyTree, first_row, flatten, scalar_names
+from jaxsamp.core.trees import PyTree, first_row, flatten, scalar_names, where_invalid
 from jaxsamp.weights.sample import WeightedSample
 
-__all__ = ["ess", "profile", "states", "trace", "weighted_sample"]
+__all__ = [
+    "ess",
+    "forecast",
+    "pit",
+    "pit_autocorrelation",
+    "profile",
+    "simulations",
+    "states",
+    "trace",
+    "weighted_sample",
+]
 
 Pick = Callable[[PyTree], Any]
+
+_DATA = {"color": "black", "marker": ".", "markersize": 4, "lw": 0.8, "label": "data"}
 
 
 def states(
@@ -44,7 +58,7 @@ def states(
         error = np.minimum(2 * _column(result.mean_error, component), spread)
         ax.fill_between(times, mean - error, mean + error, color=line.get_color(), alpha=0.45, lw=0)
     _mark_failure(result, times, ax)
-    ax.set_ylabel("state")
+    _label_rows("state", ax)
     return ax
 
 
@@ -56,7 +70,126 @@ def ess(result: Any, *, times: Any = None, ax: Any = None, **style: Any) -> Any:
     ax.plot(times, shares, **style)
     _mark_failure(result, times, ax)
     title = f"log-likelihood {result.log_likelihood:.2f} ± {result.log_likelihood_error:.2g}"
-    ax.set(ylabel="ESS / particles", ylim=(0, 1.05), title=title)
+    _label_rows("ESS / particles", ax)
+    ax.set(ylim=(0, 1.05), title=title)
+    return ax
+
+
+def forecast(
+    result: Any,
+    observations: PyTree = None,
+    *,
+    levels: Sequence[float] = (0.5, 0.8, 0.95),
+    component: Pick | None = None,
+    times: Any = None,
+    ax: Any = None,
+    **style: Any,
+) -> Any:
+    """The median of a forecast's observations, in a fan of central intervals, after the data.
+
+    Args:
+        result: from `js.forecast`.
+        observations: the rows that came before, or the last few of them.
+        levels: the probability that each interval holds.
+        component: picks one number from an observation.
+        times: a position for each row of the data and then of the forecast. Evenly spaced times or
+            dates may stop where the data do.
+        ax: where to draw.
+        **style: for matplotlib's `plot`.
+    """
+    widths, ax = np.sort(levels)[::-1], _axes(ax)
+    found = result.quantiles([0.5, *(1 - widths) / 2, *(1 + widths) / 2])
+    median, *edges = _columns(jax.tree.map(lambda x: x.swapaxes(0, 1), found), component)
+    data = np.zeros(0) if observations is None else _data(observations, component)
+    times = _times(times, np.append(data, median))
+    if len(times) == len(data):
+        times = _continued(times, len(median))
+    past, future = np.split(np.asarray(times), [len(data)])
+    if len(data):
+        ax.plot(past, data, **_DATA)
+    (line,) = ax.plot(future, median, **({"label": "median", "marker": "."} | style))
+    for i, width in enumerate(widths):
+        shade = {"color": line.get_color(), "alpha": 0.12 * (i + 1), "label": f"{100 * width:g}%"}
+        ax.fill_between(future, edges[i], edges[len(widths) + i], lw=0, **shade)
+    _mark_failure(result, future, ax)
+    _label_rows("observation", ax)
+    ax.legend()
+    return ax
+
+
+def pit(
+    result: Any, *, component: Pick | None = None, bins: int = 10, ax: Any = None, **style: Any
+) -> Any:
+    """A histogram of the PIT from `one_step_ahead`, which is flat for the true model.
+
+    About 19 in 20 of its bars then end in the grey band. A U says that the predictions are too
+    narrow, a hump that they are too wide, and a slope that they are biased.
+    """
+    values, ax = _pit(result, component), _axes(ax)
+    values = values[~np.isnan(values)]
+    ax.hist(values, bins, range=(0, 1), density=True, **({"rwidth": 0.92, "alpha": 0.7} | style))
+    _mark_chance(1, np.sqrt((bins - 1) / len(values)), ax)
+    ax.set(xlabel="PIT", ylabel="density", xlim=(0, 1), ylim=(0, None))
+    return ax
+
+
+def pit_autocorrelation(
+    result: Any,
+    *,
+    component: Pick | None = None,
+    num_lags: int = 20,
+    squared: bool = False,
+    ax: Any = None,
+    **style: Any,
+) -> Any:
+    """The autocorrelation of the PIT's normal scores, which is zero for the true model.
+
+    About 19 in 20 of its bars then end in the grey band. That of the scores shows dynamics which
+    the model misses in the level, and that of the `squared` scores those in the spread.
+    """
+    scores, ax = np.asarray(ndtri(_pit(result, component))) ** (2 if squared else 1), _axes(ax)
+    count = np.isfinite(scores).sum()
+    scores = np.nan_to_num(scores - np.nanmean(scores))
+    lags = np.arange(1, min(as_count(num_lags, "num_lags") + 1, len(scores)))
+    heights = [scores[lag:] @ scores[:-lag] / (scores @ scores) for lag in lags]
+    ax.bar(lags, heights, **({"width": 0.5} | style))
+    _mark_chance(0, 1 / np.sqrt(count), ax)
+    ax.locator_params("x", integer=True)
+    ax.set(xlabel="lag", ylabel=f"autocorrelation of {'squared ' if squared else ''}PIT scores")
+    return ax
+
+
+def simulations(
+    runs: Any,
+    observations: PyTree,
+    *,
+    component: Pick | None = None,
+    times: Any = None,
+    ax: Any = None,
+    **style: Any,
+) -> Any:
+    """Simulated series behind the data, which should look like one of them.
+
+    Args:
+        runs: a result of `simulate`, or a batch of them from `map_runs`.
+        observations: the data.
+        component: picks one number from an observation.
+        times: the position of each row on the horizontal axis; 1, 2, ... by default.
+        ax: where to draw.
+        **style: for matplotlib's `plot`.
+    """
+    rank, data, ax = np.ndim(runs.status), _data(observations, component), _axes(ax)
+    series = _columns(
+        jax.tree.map(lambda x: x.reshape(-1, *x.shape[rank:]), runs.observations), component
+    )
+    if (found := series.shape[1]) != len(data):
+        raise ValueError(f"The simulations have {found} rows, and the data {len(data)}.")
+    style = {"color": "C0", "alpha": max(len(series) ** -0.4, 0.1), "lw": 0.8} | style
+    times, label = _times(times, data), style.pop("label", "simulations")
+    ax.plot(times, series.T, **style)[0].set_label(label)
+    ax.plot(times, data, **_DATA)
+    _label_rows("observation", ax)
+    ax.legend()
     return ax
 
 
@@ -141,12 +274,57 @@ def _mark_failure(result: Any, times: Any, ax: Any) -> None:
         ax.axvline(np.asarray(times)[row], color="red", linestyle=":", label=label)
 
 
+def _mark_chance(centre: float, sd: float, ax: Any) -> None:
+    ax.axhspan(centre - 1.96 * sd, centre + 1.96 * sd, color="grey", alpha=0.25, lw=0, zorder=0)
+    ax.axhline(centre, color="black", lw=0.8)
+
+
 def _axes(ax: Any) -> Any:
-    return require("matplotlib.pyplot", "plot").subplots()[1] if ax is None else ax
+    if ax is not None:
+        return ax
+    return require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
+
+
+def _pit(result: Any, component: Pick | None) -> np.ndarray:
+    require_one(result)
+    if hard_failure(result.status):
+        check(result)
+    return _column(result.pit, component)
+
+
+def _data(observations: PyTree, component: Pick | None) -> np.ndarray:
+    return _column(as_rows(observations, "observations"), component)
+
+
+def _continued(times: Any, count: int) -> np.ndarray:
+    """Evenly spaced times, with so many more."""
+    if hasattr(times, "tz"):  # pandas' dates: months and business days are even on a calendar
+        pandas = require("pandas", "pandas")
+        if step := times.freq or pandas.DatetimeIndex(times, freq="infer").freq:
+            return np.asarray(pandas.date_range(times[0], periods=len(times) + count, freq=step))
+    steps = np.diff(times := np.asarray(times))
+    if not len(steps) or not np.allclose((steps / steps[0]).astype(float), 1, 1e-3):
+        raise ValueError("times are uneven, so give those of the forecast's rows too.")
+    return np.append(times, times[-1] + steps[-1] * np.arange(1, count + 1))
+
+
+def _columns(batch: PyTree, component: Pick | None) -> np.ndarray:
+    """`_column` for leaves with axes (series, row, ...)."""
+    flat = _column(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch), component)
+    return flat.reshape(len(jax.tree.leaves(batch)[0]), -1)
 
 
 def _times(times: Any, rows: np.ndarray) -> Any:
+    times = times.to_timestamp() if hasattr(times, "start_time") else times  # pandas' periods
     return np.arange(1, len(rows) + 1) if times is None else times
+
+
+def _label_rows(label: str, ax: Any) -> None:
+    """Name the vertical axis, and shorten any dates, which in full would run together."""
+    dates = require("matplotlib.dates", "plot")
+    if isinstance(ax.xaxis.get_major_formatter(), dates.AutoDateFormatter):
+        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ax.xaxis.get_major_locator()))
+    ax.set_ylabel(label)
 
 
 def _column(rows: PyTree, component: Pick | None) -> np.ndarray:
@@ -155,4 +333,5 @@ def _column(rows: PyTree, component: Pick | None) -> np.ndarray:
         raise ValueError(
             "There is more than one number to draw. Pick one, as in component=lambda x: x[0]."
         )
-    return np.asarray(leaves[0]).ravel()
+    column = np.asarray(leaves[0]).ravel()
+    return np.where(gaps, np.nan, column) if (gaps := where_invalid(column)).any() else column
