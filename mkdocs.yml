@@ -14,6 +14,7 @@ nav:
   - Tuning proposals: tuning.md
   - Latent variables: latent.md
   - Posteriors and evidence: posteriors.md
+  - Recipes: recipes.md
   - Constraints: constraints.md
   - Failures: failures.md
   - Batches, GPUs and clusters: scaling.md
