@@ -3,7 +3,6 @@
 import collections
 import functools
 import math
-import os
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -11,22 +10,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import PartitionSpec
 from tqdm.auto import tqdm
 
 from jaxsamp._device import tricks
 from jaxsamp._device.compiler import outermost_jit
 from jaxsamp._jax import devices, memory
 from jaxsamp._jax.compiled import executable
+from jaxsamp._jax.limits import cores
 from jaxsamp._jax.programs import Program, configuration, is_tracing
 from jaxsamp._jax.random import as_threefry
 from jaxsamp._jax.retracing import trace_afresh
+from jaxsamp._jax.settings import user_settings
 from jaxsamp.core.arrays import as_count, as_rows, leading_size
 from jaxsamp.core.resolution import require_resolved_floats
 from jaxsamp.core.trees import PyTree, describe_row, is_key
 
 # On a CPU, arrays of this many elements stay in cache and still hide the cost of each operation.
 _CPU_ELEMENTS = 16_384
+# The share of an accelerator's free memory that a chunk may take.
+_FULLEST = 0.75
 _FIX = "Give each run a row, as in jax.random.split(key, n), and close over what the runs share."
 
 
@@ -55,16 +57,27 @@ def map_runs(
         for i, arg in enumerate(batched_args)
     )
     num_runs = leading_size(args, "The arguments of map_runs", _FIX)
-    args = jax.tree.map(_batchable, args)
+    limit = None if chunk_size is None else as_count(chunk_size, "chunk_size")
+    with devices.own_layout():
+        return _map(fn, jax.tree.map(_batchable, devices.here(args)), num_runs, limit, progress)
+
+
+def _map(
+    fn: Callable[..., PyTree], args: PyTree, num_runs: int, limit: int | None, progress: bool
+) -> PyTree:
     one_run = describe_row(args)
-    program = trace_afresh(fn, *one_run)[0]
-    captured = program.take_captured()
-    memory.require_room(num_runs * memory.size_of(program.output))
-    on_cpu = tricks.on_cpu()
-    if chunk_size is not None:
-        limit = as_count(chunk_size, "chunk_size")
-    else:  # a program that holds tracers must not outlive them in a cache
-        limit = (fitting.__wrapped__ if is_tracing() else fitting)(program, on_cpu)
+    with user_settings():
+        program = trace_afresh(fn, *one_run)[0]
+    captured = devices.here(program.take_captured())
+    result_size = num_runs * memory.size_of(program.output)
+    memory.require_room(result_size)
+    on_cpu, room = tricks.on_cpu(), None
+    if limit is None:
+        capacity = devices.least(memory.capacity()) if devices.is_shared() else memory.capacity()
+        # A program that holds tracers must not outlive them in a cache.
+        limit = (fitting.__wrapped__ if is_tracing() else fitting)(program, on_cpu, capacity)
+        if not on_cpu:
+            room = _FULLEST * max(capacity - result_size - memory.size_of((captured, args)), 1)
     if is_tracing() or num_runs == 0:
         if num_runs <= limit:
             return jax.vmap(functools.partial(program, captured))(*args)
@@ -72,23 +85,36 @@ def map_runs(
 
     num_devices = len(devices.usable())
     threads = cores() if num_devices == 1 and on_cpu else 1
-    rounds = math.ceil(num_runs / (limit * threads * num_devices))
-    size = math.ceil(num_runs / (rounds * threads * num_devices))
-    starts = range(0, num_runs, size * num_devices)
-    # Traced again as a batch, so that the rules of `vmap` are part of what is compared.
-    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), one_run)
-    chunk = Program(jax.vmap(program, (None, 0)), captured, batch)
-    if size == num_runs and num_devices == 1 and not progress:
-        return executable(chunk)(chunk.take_captured(), captured, args)
-    inputs = devices.everywhere(jax.device_put((chunk.take_captured(), captured, args)))
-    run = _chunk_runner(chunk, size, devices.mesh(), configuration()).lower(0, *inputs).compile()
+    while True:
+        rounds = math.ceil(num_runs / (limit * threads * num_devices))
+        size = math.ceil(num_runs / (rounds * threads * num_devices))
+        # Traced again as a batch, so that the rules of `vmap` are part of what is compared.
+        chunk = Program(jax.vmap(program, (None, 0)), captured, _rows_like(one_run, size))
+        inputs = chunk.take_captured(), captured, args
+        if is_whole := size == num_runs and num_devices == 1 and not progress:
+            run: Any = executable(chunk)
+            run = run if room is None else run.lower(*inputs).compile()
+        else:
+            inputs = devices.everywhere(jax.device_put(inputs))
+            runner = _chunk_runner(chunk, size, devices.mesh(), configuration())
+            run = runner.lower(0, *inputs).compile()
+        # The first size was a guess, and only the compiler knows what a chunk needs.
+        if room is None or size == 1 or (needed := devices.least(memory.needed_by(run))) <= room:
+            break
+        limit = max(1, int(size * room / needed))
+    if is_whole:
+        return run(*inputs)
 
-    results = None
+    results, starts = None, range(0, num_runs, size * num_devices)
     with tqdm(total=num_runs, desc="runs", disable=not progress) as bar:
         for start, part in zip(starts, in_order(run, starts, inputs, threads), strict=True):
             results = _store(results, devices.here(part), start, num_runs)
             bar.update(min(starts.step, num_runs - start))
     return results
+
+
+def _rows_like(row: PyTree, count: int) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), row)
 
 
 def _batchable(leaf: Any) -> Any:
@@ -97,7 +123,7 @@ def _batchable(leaf: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=32)
-def fitting(program: Program, on_cpu: bool) -> int:
+def fitting(program: Program, on_cpu: bool, capacity: int) -> int:
     """How many runs to take at once, from the arrays that one run works on."""
     made = [
         (depth > 0, equation.primitive.name, var.aval)
@@ -108,7 +134,7 @@ def fitting(program: Program, on_cpu: bool) -> int:
     # A run holds several arrays as large as its largest at any one time.
     footprint = 16 * max((memory.size_of(aval) for *_, aval in made), default=1)
     if not on_cpu:
-        return max(1, memory.capacity() // (2 * footprint + 1))
+        return max(1, capacity // (2 * footprint + 1))
     sums = [(looped, aval.size) for looped, name, aval in made if name in ("add", "sub", "mul")]
     typical = max(sums, default=(False, 1))[1]
     return max(1, min(_CPU_ELEMENTS // max(typical, 1), 2**30 // (footprint + 1)))
@@ -125,9 +151,7 @@ def _chunk_runner(chunk: Program, size: int, mesh: jax.sharding.Mesh, settings: 
 
     if mesh.size == 1:
         return outermost_jit(run)
-    whole, split = PartitionSpec(), PartitionSpec(devices.RUNS)
-    spread = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=split, check_vma=False)
-    return outermost_jit(spread, out_shardings=devices.sharding())
+    return outermost_jit(devices.on_each(run), out_shardings=devices.sharding())
 
 
 def in_order(run: Any, starts: range, inputs: tuple[Any, ...], threads: int) -> Iterator[PyTree]:
@@ -158,8 +182,3 @@ def _store(results: PyTree, part: PyTree, start: int, num_runs: int) -> PyTree:
     return jax.tree.map(
         lambda whole, x: whole.at[start + jnp.arange(len(x))].set(x, mode="drop"), results, part
     )
-
-
-def cores() -> int:
-    """How many cores this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import PartitionSpec
 
 from jaxsamp._device import tricks
-from jaxsamp._jax import devices
-from jaxsamp._jax.batching import cores, fitting, in_order
+from jaxsamp._jax import devices, memory
+from jaxsamp._jax.batching import fitting, in_order
 from jaxsamp._jax.compiled import compiled, stage
+from jaxsamp._jax.limits import cores
 from jaxsamp._jax.programs import Program, is_tracing
 from jaxsamp.core.trees import PyTree
 
@@ -26,7 +26,8 @@ _BRIEF_SECONDS = 0.002
 def chunk_limit(fn: Callable[..., PyTree], *args: PyTree) -> int:
     """How many rows to take at once, if the work of one is like `fn(*args)`."""
     on_cpu = tricks.on_cpu()
-    return fitting.__wrapped__(Program(fn, *args), on_cpu) * (_CPU_FACTOR if on_cpu else 1)
+    limit = fitting.__wrapped__(Program(fn, *args), on_cpu, memory.capacity())
+    return limit * (_CPU_FACTOR if on_cpu else 1)
 
 
 def in_chunks(
@@ -36,9 +37,13 @@ def in_chunks(
 
     Unlike `map_runs`, it looks at the user's code in `given` only once, however often it is called.
     """
-    num_devices = 1 if is_tracing() else len(devices.usable())
-    threads = cores() if num_devices == 1 and tricks.on_cpu() and not is_tracing() else 1
+    # Arrays whose types name the user's mesh cannot enter a loop on ours.
+    stays = is_tracing() or bool(jax.sharding.get_abstract_mesh().explicit_axes)
+    num_devices = 1 if stays else len(devices.usable())
+    threads = cores() if num_devices == 1 and tricks.on_cpu() and not stays else 1
     workers = threads * num_devices
+    if num_devices > 1:
+        given, limit = devices.here(given), devices.least(limit)
     size = math.ceil(num_rows / (workers * math.ceil(num_rows / (limit * workers))))
     starts = range(0, num_rows, size * num_devices)
     chunk = stage(_chunk, given, fn=fn, size=size, spread=num_devices > 1)
@@ -51,12 +56,18 @@ def in_chunks(
             return chunk(None, start, shared, rows)
 
     def run(*args: PyTree) -> PyTree:
-        nonlocal seconds
         if is_tracing():
             if len(starts) == 1:
                 return work(0, *args)
             stacked = lax.map(lambda start: work(start, *args), jnp.array(starts))
             return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:num_rows], stacked)
+        if stays:
+            return _join([work(start, *args) for start in starts], num_rows=num_rows)
+        with devices.own_layout():
+            return share_out(*args)
+
+    def share_out(*args: PyTree) -> PyTree:
+        nonlocal seconds
         args, began = devices.everywhere(args), time.perf_counter()
         parts: list[PyTree] = []
         # Threads join once the work proves long. Only this one has the context in which to trace.
@@ -91,8 +102,7 @@ def _chunk(
 
     if not spread:
         return run(given)
-    layout: Any = {"in_specs": (), "out_specs": PartitionSpec(devices.RUNS), "check_vma": False}
-    return devices.gather(jax.shard_map(lambda: run(given), mesh=devices.mesh(), **layout)())
+    return devices.gather(devices.on_each(lambda: run(given))())
 
 
 @compiled

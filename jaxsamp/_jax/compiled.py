@@ -13,8 +13,10 @@ import numpy as np
 
 from jaxsamp._device import tricks
 from jaxsamp._device.compiler import outermost_jit
+from jaxsamp._jax import devices
 from jaxsamp._jax.memory import require_room, size_of
 from jaxsamp._jax.programs import Program, configuration, content, is_tracing
+from jaxsamp._jax.settings import library_settings
 from jaxsamp._jax.user_code import (
     ARRAYS,
     Skeleton,
@@ -85,7 +87,8 @@ class _Job(NamedTuple):
     def run(self, arrays: list[Any], *later: PyTree) -> PyTree:
         supply = iter(arrays)
         args = self.skeleton.fill(next(supply) if x is None else x for x in self.others)
-        result = self.fn(*args, *later, **dict(self.options))
+        with library_settings():
+            result = self.fn(*args, *later, **dict(self.options))
         require_room(size_of(result))
         return result
 
@@ -129,7 +132,9 @@ def _prepare(job: _Job, *args: PyTree) -> Callable[..., PyTree]:
         # No cache may hold a derivative rule that was not checked, or a tracer if JAX minds.
         return functools.partial(jax.jit(lambda *args: program(*args)), captured)
     run = executable(program, donate=2, rules=now.code if now and tracing else None)
-    call = functools.partial(run, captured if tracing else jax.device_put(captured))
+    if not tracing:
+        captured = jax.device_put(devices.here(captured) if devices.is_spread(args) else captured)
+    call = functools.partial(run, captured)
     if now and tape.is_complete and not (is_traced or _has_tracers(now.captured)):
         tapes[:] = [*(x for x in tapes if x.calls != tape.calls), tape][-_TAPES:]
         _slot((key, now.code)).update(call=call, captured=list(map(_frozen, now.captured)))

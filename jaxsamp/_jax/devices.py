@@ -1,10 +1,17 @@
 """Laying a batch over every device of every host."""
 
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxsamp.core.trees import PyTree
+from jaxsamp._jax.programs import Program, describe_aval, is_tracing
+from jaxsamp.core.trees import PyTree, is_key
 
 RUNS = "runs"
 
@@ -20,6 +27,37 @@ def usable() -> list[jax.Device]:
     if chosen is None or isinstance(chosen, str):
         return jax.devices(chosen)
     return [chosen]
+
+
+def is_shared() -> bool:
+    """Whether a batch is to be shared out, as it is in a plain call with several devices."""
+    return not is_tracing() and len(usable()) > 1
+
+
+def own_layout() -> contextlib.AbstractContextManager[None]:
+    """A context in which a plain call sets aside the mesh of `jax.set_mesh`."""
+    return contextlib.nullcontext() if is_tracing() else jax.set_mesh(None)
+
+
+def least(number: int) -> int:
+    """The least of the hosts' numbers. Every host that has a usable device must ask."""
+    if all(device.process_index == jax.process_index() for device in usable()):
+        return number
+    with own_layout():  # as two words, since JAX may hold only 32 bits
+        words = multihost_utils.process_allgather(np.array(divmod(number, 2**31), np.int32))
+    return min(high * 2**31 + low for high, low in words.tolist())
+
+
+def is_spread(tree: PyTree) -> bool:
+    """Whether any of these arrays lies on all of several devices."""
+    count = len(usable())
+    return count > 1 and any(
+        _is_placed(leaf) and leaf.sharding.num_devices == count for leaf in jax.tree.leaves(tree)
+    )
+
+
+def _is_placed(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
 
 
 def sharding(*axes: str | None) -> NamedSharding:
@@ -40,10 +78,35 @@ def everywhere(tree: PyTree) -> PyTree:
 
 
 def here(tree: PyTree) -> PyTree:
-    """This host's first copy of arrays that are on every device."""
-    if len(usable()) == 1:
+    """The arrays, whole and tied to no device, so that any computation may take them."""
+    if not is_shared():
         return tree
-    return jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
+
+    def untie(leaf: Any) -> Any:
+        if not _is_placed(leaf):
+            return leaf
+        if is_key(leaf):
+            data = untie(jax.random.key_data(leaf))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+        if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+            leaf = multihost_utils.process_allgather(leaf, tiled=True)
+        return jax.device_put(np.asarray(leaf))  # only what comes from the host is tied to none
+
+    with own_layout():
+        return jax.tree.map(untie, tree)
+
+
+def portable(fn: Callable[..., PyTree], *like: PyTree) -> Callable[..., PyTree]:
+    """Under `jit`, `fn` for arguments on our mesh, though what it captures may be on another."""
+    program = Program(fn, *jax.tree.map(lambda x: describe_aval(jax.typeof(x)), like))
+    with jax.core.eval_context():
+        return functools.partial(program, here(program.captured))
+
+
+def on_each(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`fn` on each device, with the whole of its arguments. Their results' rows are joined."""
+    whole, rows = PartitionSpec(), PartitionSpec(RUNS)
+    return jax.shard_map(fn, mesh=mesh(), in_specs=whole, out_specs=rows, check_vma=False)
 
 
 def split(tree: PyTree) -> PyTree:

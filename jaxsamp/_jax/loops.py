@@ -10,11 +10,14 @@ from jax import lax
 from tqdm.auto import tqdm
 
 from jaxsamp._device import tricks
-from jaxsamp._jax.programs import is_tracing
+from jaxsamp._jax import devices
+from jaxsamp._jax.programs import Program, is_tracing
 from jaxsamp.core.trees import PyTree
 
 _PIECE_SECONDS = 0.5
 _TRACED_PIECES = 20
+# A step with more operations than this is not worth compiling several times over.
+_LIGHT = 1000
 
 Advance = Callable[[PyTree, PyTree, Any, Any], tuple[PyTree, PyTree]]
 
@@ -40,6 +43,8 @@ def iterate(
         if bar is not None:
             bar.update(size)
         size = least + int(size * _PIECE_SECONDS / (time.perf_counter() - began))
+        if devices.is_spread(state):  # each piece is collective, so the slowest host sets its size
+            size = devices.least(size)
     if bar is not None:
         bar.close()
     return trace, state
@@ -64,6 +69,12 @@ def _iterate_traced(
         return advance(*carry, index * size, stop)
 
     return lax.fori_loop(0, -(-num_steps // size), piece, (trace, state))
+
+
+def is_light(step: Callable[..., PyTree], *args: PyTree) -> bool:
+    """Whether a step is short and has no loop of its own, so that unrolling it may pay."""
+    depths = [depth for _, depth in Program(step, *args).equations()]
+    return len(depths) <= _LIGHT and not any(depths)
 
 
 @jax.custom_batching.custom_vmap

@@ -2,18 +2,28 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
-import psutil
 
+from jaxsamp._jax import devices, limits
 from jaxsamp.core.trees import PyTree
 
 
-@functools.cache
 def capacity() -> int:
-    """The bytes of memory on the default device."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    return stats.get("bytes_limit") or psutil.virtual_memory().total
+    """The bytes of memory on a device in use: the least, of those on this host."""
+    return min(_capacity(x) for x in devices.usable() if x.process_index == jax.process_index())
+
+
+@functools.cache
+def _capacity(device: jax.Device) -> int:
+    return (device.memory_stats() or {}).get("bytes_limit") or limits.host_memory()
+
+
+def needed_by(executable: Any) -> int:
+    """The bytes that compiled code works in and returns on a device, or 0 if XLA does not say."""
+    figures = executable.memory_analysis()
+    return figures.temp_size_in_bytes + figures.output_size_in_bytes if figures else 0
 
 
 def size_of(tree: PyTree) -> int:

@@ -16,6 +16,7 @@ from jax.tree_util import Partial
 from jaxsamp._jax.programs import describe_aval
 from jaxsamp._jax.retracing import trace_afresh
 from jaxsamp._jax.rules import describe_rules
+from jaxsamp._jax.settings import user_settings
 from jaxsamp.core.hints import with_hints
 from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import PyTree
@@ -59,11 +60,11 @@ def as_optional_function(fn: Any, name: str) -> Partial | None:
 
 def call_user(fn: Callable[..., Any], *args: PyTree) -> Any:
     """`fn(*args)`, where `fn` captures nothing, and runs code of the user's that is in `args`."""
-    if (tape := _tape.get()) is None:
-        return fn(*args)
-    with recording(None):  # playing this call again will also make those that it makes
+    # Playing this call again will also make those that it makes.
+    with recording(None), user_settings():
         result = fn(*args)
-    tape.note(fn, args, result)
+    if (tape := _tape.get()) is not None:
+        tape.note(fn, args, result)
     return result
 
 
@@ -220,7 +221,8 @@ class Tape:
             return outputs
 
         try:
-            program, was_remembered = trace_afresh(calls, *map(describe_aval, avals))
+            with user_settings():
+                program, was_remembered = trace_afresh(calls, *map(describe_aval, avals))
         except Exception:  # tracing the whole program will raise it, if it is an error there too
             return None
         code = tuple(self.calls), *outcomes, program.identity, describe_rules(program)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsamp._jax import memory
+from jaxsamp._jax import devices, memory
 from jaxsamp._jax.compiled import compiled
 from jaxsamp._jax.gradients import without_gradient
 from jaxsamp._jax.programs import is_tracing
@@ -95,7 +95,7 @@ def _more_particles(run: Run, count: int) -> tuple[int, float]:
     The variance of a log-likelihood grows as the rows over the particles. Starting again is exact,
     and costs about as much as the weights of an exchange step would lose.
     """
-    fitting = count * memory.capacity() / (32 * memory.size_of(run.particles))
+    fitting = count * devices.least(memory.capacity()) / (32 * memory.size_of(run.particles))
     room = min(fitting, _MOST_PARTICLES) / 2
     growth = min(len(run.log_gains) / int(run.progress.num_rows), 8, 2 * room / count)
     return count * 2 ** max(round(math.log2(growth)), 1), room + 1

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsamp._device import tricks
+from jaxsamp._jax.compiled import stage
 from jaxsamp._jax.programs import is_tracing
 from jaxsamp._jax.random import Key, as_key
 from jaxsamp._jax.user_code import as_optional_function
@@ -15,12 +17,14 @@ from jaxsamp.core.status import hard_failure
 from jaxsamp.core.trees import PyTree, is_float
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.run import FilterResult, FilterState, run_filter
-from jaxsamp.filtering.settings import as_filter
+from jaxsamp.filtering.settings import Filter, as_filter
 from jaxsamp.weights.resampling import Resampler
 from jaxsamp.weights.sample import WeightedSample
 
 # The particle-steps that a CPU takes in about a second.
 _PIECE = 2**27
+# An accelerator takes so many times more, but no less time for a row of fewer particles than this.
+_SPEEDUP, _FILLING = 64, 2**17
 
 
 def particle_filter(
@@ -70,21 +74,45 @@ def particle_filter(
     length = leading_size(observations, "observations")
     if num_rows is not None:
         num_rows = _as_num_rows(num_rows, length)
-    run: Callable[..., Any] = functools.partial(run_filter, key, settings, params)
-    whole = functools.partial(run, observations, inputs, record, start, num_rows, None)
-    if is_tracing() or length * settings.num_particles <= 4 * _PIECE:
+    given, size = (key, settings, params), _piece_rows(settings.num_particles)
+    whole = functools.partial(
+        run_filter, *given, observations, inputs, record, start, num_rows, None
+    )
+    if is_tracing() or length <= 4 * size:
         return whole()[0]
 
     jax.eval_shape(whole)  # raises if the result is too large
     # JAX cannot interrupt a computation, so a long one is a stream of short ones.
-    size, pieces, windows = -(-_PIECE // settings.num_particles), [], None
+    pieces, windows = [], None
     for first in range(0, length, size):
+        if first <= size or first + size > length:  # the first and the last have other shapes
+            run = stage(_piece, *given, record)
         rows = jax.tree.map(lambda x, i=first: x[i : i + size], (observations, inputs))
         count = None if num_rows is None else jnp.clip(num_rows - first, 0, size)
-        piece, windows = jax.block_until_ready(run(*rows, record, start, count, windows))
+        piece, windows = jax.block_until_ready(run(None, *rows, start, count, windows))
         start = piece.final
         pieces.append(piece._replace(final=None))
     return _join(pieces, size)._replace(final=start)
+
+
+def _piece_rows(num_particles: int) -> int:
+    if tricks.on_cpu():
+        return -(-_PIECE // num_particles)
+    return -(-_PIECE * _SPEEDUP // max(num_particles, _FILLING))
+
+
+def _piece(
+    key: Key,
+    settings: Filter,
+    params: PyTree,
+    record: Any,
+    _: None,
+    observations: PyTree,
+    inputs: PyTree,
+    *progress: PyTree,
+) -> PyTree:
+    """`run_filter`, with the arguments that all pieces share first, and no buffer to update."""
+    return run_filter(key, settings, params, observations, inputs, record, *progress)
 
 
 def _join(pieces: list[FilterResult], size: int) -> FilterResult:

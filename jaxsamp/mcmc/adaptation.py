@@ -18,7 +18,7 @@ from jax import lax
 
 from jaxsamp._jax.indexing import take
 from jaxsamp.core.matrices import apply, diagonal, product
-from jaxsamp.mcmc.batch import CHAINS, pool
+from jaxsamp.mcmc.batch import CHAINS, pool, total
 from jaxsamp.mcmc.kernel import Shared
 
 # With more variables than this, only their scales are learnt.
@@ -176,4 +176,4 @@ def _median(factor: jax.Array, healthy: jax.Array) -> jax.Array:
     size = jnp.linalg.slogdet(factor)[1] if factor.ndim == 2 else jnp.log(factor).sum()
     sizes = lax.all_gather(jnp.where(healthy, size, jnp.inf), CHAINS)
     middle = jnp.argsort(sizes)[(sizes < jnp.inf).sum() // 2]
-    return lax.psum(jnp.where(lax.axis_index(CHAINS) == middle, factor, 0), CHAINS)
+    return total(jnp.where(lax.axis_index(CHAINS) == middle, factor, 0))

@@ -53,10 +53,15 @@ def has_tuning(states: PyTree) -> bool:
     return any(map(_is_shared, jax.tree.leaves(states, is_leaf=_is_shared)))
 
 
+def total(value: jax.Array) -> jax.Array:
+    """The sum of `value` over the chains. `lax.psum` fails under a mesh with explicit axes."""
+    return lax.all_gather(value, CHAINS).sum(0)
+
+
 def pool(value: jax.Array, counts: jax.Array, otherwise: Any) -> jax.Array:
     """The mean of `value` over the chains where it `counts`, or `otherwise` if there are none."""
-    number = lax.psum(counts.astype(value.dtype), CHAINS)
-    return jnp.where(number > 0, lax.psum(jnp.where(counts, value, 0), CHAINS) / number, otherwise)
+    number = total(counts.astype(value.dtype))
+    return jnp.where(number > 0, total(jnp.where(counts, value, 0)) / number, otherwise)
 
 
 def _share(states: State) -> State:

@@ -1,5 +1,6 @@
 """Running a batch of chains."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ from jaxsamp._jax.compiled import compiled, stage
 from jaxsamp._jax.gradients import without_gradient
 from jaxsamp._jax.indexing import take
 from jaxsamp._jax.loops import iterate
-from jaxsamp._jax.programs import is_tracing
 from jaxsamp._jax.random import Key, as_key, derive, split_key
 from jaxsamp._jax.user_code import as_optional_function
 from jaxsamp.core.arrays import as_count, as_rows, leading_size
@@ -77,10 +77,11 @@ def run_chains(
         num_samples=num_samples,
         thin=thin,
         max_block=kernel.block_size,
-        spread=not is_tracing() and len(devices.usable()) > 1,
+        spread=devices.is_shared(),
     )
     if plan.num_warmup + plan.num_steps >= 2**31:
         raise ValueError("A chain can take at most 2**31 - 1 steps.")
+    key, kernel, initial, record = devices.here((key, kernel, initial, record))
 
     def run() -> Chains:
         samples, tally = _begin(key, kernel, initial, record, plan=plan, per_chain=per_chain)
@@ -89,11 +90,10 @@ def run_chains(
             samples, tally = devices.everywhere((samples, tally))
         ticks = plan.num_warmup + plan.num_blocks * plan.block
         samples, tally = iterate(advance, samples, tally, ticks, progress, plan.block)
-        if plan.spread:
-            samples, tally = devices.here((samples, tally))
-        return stage(_finish, plan=plan)(samples, tally)
+        return stage(_finish, plan=plan)(*devices.here((samples, tally)))
 
-    return without_gradient(run, NO_GRADIENT)
+    with devices.own_layout():
+        return without_gradient(run, NO_GRADIENT)
 
 
 class _Plan(NamedTuple):
@@ -184,17 +184,30 @@ def _advance(
 ) -> tuple[PyTree, _Tally]:
     """Take the warm-up steps, and the blocks of later steps, that begin from `start` to `stop`."""
     families = 1 + jnp.arange(plan.num_chains)  # of each chain's keys; the starts took family 0
-    if plan.spread:
-        axes = chain_axes(tally.states)
-        samples, families = devices.split((samples, families))
-        states = jax.tree.map(
-            lambda axis, x: x if axis is None else devices.split(x),
-            axes,
-            tally.states,
-            is_leaf=lambda x: x is None,
-        )
-        tally = tally._replace(states=states)
+    steps = functools.partial(_take_steps, key, kernel, record, start, stop, plan)
+    if not plan.spread:
+        return steps(families, samples, tally)
+    states = jax.tree.map(
+        lambda axis, x: x if axis is None else devices.split(x),
+        chain_axes(tally.states),
+        tally.states,
+        is_leaf=lambda x: x is None,
+    )
+    shares = *devices.split((families, samples)), tally._replace(states=states)
+    return devices.gather(devices.portable(steps, *shares)(*shares))
 
+
+def _take_steps(
+    key: Key,
+    kernel: Kernel,
+    record: Any,
+    start: jax.Array,
+    stop: jax.Array,
+    plan: _Plan,
+    families: jax.Array,
+    samples: PyTree,
+    tally: _Tally,
+) -> tuple[PyTree, _Tally]:
     def warm_up(step: jax.Array, states: State) -> State:
         def one(key: Key, state: State) -> tuple[State, None]:
             return kernel.warm_up(key, state, step, plan.num_warmup), None
@@ -234,8 +247,7 @@ def _advance(
     if plan.num_warmup > num_idle:
         warmed = lax.fori_loop(start, jnp.minimum(stop, plan.num_warmup), warm_up, tally.states)
         tally = tally._replace(states=warmed)
-    result = lax.fori_loop(first_block(start), first_block(stop), take_block, (samples, tally))
-    return devices.gather(result) if plan.spread else result
+    return lax.fori_loop(first_block(start), first_block(stop), take_block, (samples, tally))
 
 
 def _finish(draws: PyTree, tally: _Tally, *, plan: _Plan) -> Chains:

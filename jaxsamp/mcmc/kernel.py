@@ -8,12 +8,13 @@ from jax import lax
 
 from jaxsamp._device import tricks
 from jaxsamp._jax.compiled import compiled
+from jaxsamp._jax.loops import is_light
 from jaxsamp._jax.random import Key, as_key, clone_keys
 from jaxsamp._jax.vmap import with_fast_vmap
 from jaxsamp.core.arrays import as_arrays, as_scalar
 from jaxsamp.core.status import Status, first_failure
 from jaxsamp.core.struct import Struct
-from jaxsamp.core.trees import LogDensity, PyTree, select, strongly_typed
+from jaxsamp.core.trees import LogDensity, PyTree, describe_row, select, strongly_typed
 
 NO_GRADIENT = (
     "Cannot differentiate a Markov chain, since acceptance jumps. Use importance_sample, or "
@@ -178,7 +179,8 @@ class Kernel(Struct):
 
         # Drawing a block's noise at once is far cheaper. An accelerator waits on each launch.
         noise = jax.vmap(self.noise, (0, None))(keys, state)
-        unroll = 8 if tricks.uses("unroll") else 1
+        unrolls = tricks.uses("unroll") and is_light(self.move, describe_row(noise), state)
+        unroll = 8 if unrolls else 1
         none, each = jnp.zeros((), jnp.int32), jnp.zeros(self.num_blocks(), jnp.int32)
         sums = Totals(none, none, none, each.astype(jnp.float32), each, each)
         rows = jnp.arange(len(keys)), noise
