@@ -151,7 +151,14 @@ def normal(key: Key, shape: Shape = (), dtype: Any = float) -> jax.Array:
 def integers(key: Key, shape: Shape, limit: Any) -> jax.Array:
     """Draws from 0 to `limit` - 1. Any range of them has its chance to within 2**-32."""
     bits = jnp.bitwise_xor(*threefry(key_words(key), (_INTEGERS, positions(shape))))
-    return lax.mulhi(bits, jnp.full(shape, limit, jnp.uint32)).astype(jnp.int32)
+    return _high_word(bits, jnp.full(shape, limit, jnp.uint32)).astype(jnp.int32)
+
+
+def _high_word(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`lax.mulhi`, which JAX 0.10.2 cannot compile for several devices."""
+    (a1, a0), (b1, b0) = ((x >> 16, x & 0xFFFF) for x in (a, b))
+    middle = a1 * b0 + (a0 * b0 >> 16)
+    return a1 * b1 + (middle >> 16) + ((a0 * b1 + (middle & 0xFFFF)) >> 16)
 
 
 @jax.jit

@@ -133,8 +133,8 @@ def test_more_pieces_of_a_filter_are_no_more_tracing(key, monkeypatch):
         return len(calls)
 
     monkeypatch.setattr("jaxsamp.filtering.filter._PIECE", 20)
-    count(10)
-    assert count(10) >= count(40)
+    count(10), count(40)  # the first call of each length traces the whole filter
+    assert count(10) == count(40)
 
 
 SETUP = """

@@ -84,3 +84,10 @@ def test_materializing_changes_nothing(dtype):
     found = jax.jit(materialize)(floats, counts)
     assert [x.dtype for x in found] == [dtype, np.int32]
     assert_same([np.asarray(x, float) for x in found], [floats.astype(float), counts])
+
+
+def test_the_high_word_of_a_product_is_exact():
+    edges = [0, 1, 2**16 - 1, 2**16, 2**31, 2**32 - 1]
+    words = np.r_[edges, np.random.default_rng(0).integers(2**32, size=50)].astype(np.uint32)
+    expected = np.outer(words.astype(np.uint64), words) >> np.uint64(32)
+    np.testing.assert_array_equal(random._high_word(jnp.asarray(words)[:, None], words), expected)
