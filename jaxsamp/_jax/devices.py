@@ -36,7 +36,9 @@ def is_shared() -> bool:
 
 def own_layout() -> contextlib.AbstractContextManager[None]:
     """A context in which a plain call sets aside the mesh of `jax.set_mesh`."""
-    return contextlib.nullcontext() if is_tracing() else jax.set_mesh(None)
+    if is_tracing() or jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return jax.set_mesh(None)
 
 
 def least(number: int) -> int:
