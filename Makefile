@@ -24,6 +24,8 @@ lint: $(VENV)/has-dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/has-dev
+	printf '# All timings\n\n![Throughput against problem size](timings.png)\n\n' > docs/timings.md
+	$(BIN)/python -m benchmarks --merge benchmarks/results.json --output docs/timings.json >> docs/timings.md
 	$(BIN)/mkdocs build --strict
 
 # Installs the wheel with only its required dependencies, and runs the README's example elsewhere.

@@ -3,6 +3,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  # `.ci/run` installs the latest JAX, so this finds a release that breaks us.
+  schedule:
+    - cron: "0 5 * * 1"
 permissions:
   contents: read
 jobs:
