@@ -267,6 +267,28 @@ def _smooth(key: jax.Array) -> None:
     _assert_smoothed(replicate(paths, key, 256), bias=3e-3)
 
 
+@check("forecast")
+def _forecast(key: jax.Array) -> None:
+    def paths(key: jax.Array) -> jax.Array:
+        final = js.particle_filter(key, MODEL, A, YS, num_particles=4000).final
+        return js.forecast(key, MODEL, A, final, 3).observations
+
+    mean, variance = _kalman(ys=np.r_[YS, np.full(3, np.nan)]).filtered
+    draws = np.asarray(replicate(paths, key, 256))
+    _assert_standardized((draws - mean[-3:]) / np.sqrt(variance[-3:] + 1), bias=1e-3)
+
+
+@check("one_step_ahead")
+def _one_step_ahead(key: jax.Array) -> None:
+    def pit(key: jax.Array) -> jax.Array:
+        return js.one_step_ahead(key, MODEL, A, YS, num_particles=4000).pit
+
+    mean, variance = _kalman().filtered
+    mean, variance = A * np.r_[0, mean[:-1]], A**2 * np.r_[1, variance[:-1]] + 2
+    exact, seen = stats.norm.cdf(YS, mean, np.sqrt(variance)), ~np.isnan(YS)
+    assert_estimates(replicate(pit, key, 256)[:, seen], exact[seen], within=0.01, bias=1e-3)
+
+
 # Markov chains. Each chain is one independent estimate.
 
 _CHAINS = {"num_chains": 256, "num_samples": 1000, "num_warmup": 300}
