@@ -7,10 +7,19 @@ import jax.numpy as jnp
 
 from jaxsamp._jax.random import Key, fork, uniform
 from jaxsamp._jax.user_code import call_user
-from jaxsamp.core.constraints import Constraint, FreeSpace, fixed, interval, positive
+from jaxsamp.core.constraints import Constraint, FreeSpace, fixed, interval, positive, simplex
 from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import PyTree, flatten, is_float
-from jaxsamp.distributions import Beta, Custom, Exponential, Gamma, Uniform, tree
+from jaxsamp.distributions import (
+    Beta,
+    Custom,
+    Dirichlet,
+    Exponential,
+    Gamma,
+    LogNormal,
+    Uniform,
+    tree,
+)
 from jaxsamp.distributions.base import Builtin
 
 
@@ -106,8 +115,10 @@ def _rule(part: Any, leaf: jax.Array, given: Constraint) -> Constraint:
                 "A variable of whole numbers takes no constraint: its prior bounds it."
             )
         return given
-    if isinstance(part, Gamma | Exponential):
+    if isinstance(part, Gamma | Exponential | LogNormal):
         return positive
+    if isinstance(part, Dirichlet):
+        return simplex
     if isinstance(part, Beta):
         return interval(0.0, 1.0)
     return interval(part.low, part.high) if isinstance(part, Uniform) else given

@@ -38,8 +38,8 @@ def tempered_smc(
         log_likelihood: a function of one draw, with its constants, which the evidence includes.
         num_particles: the size of the cloud. A few thousand suit most problems.
         constraints: a pytree prefix of constraints, such as `positive`. `Gamma`, `Exponential`,
-            `Beta` and `Uniform` bring their own. A prior that reaches past one is cut there and
-            normalised again, so a positive `Normal` is a half-normal.
+            `LogNormal`, `Beta`, `Dirichlet` and `Uniform` bring their own. A prior that reaches
+            past one is cut there and normalised again, so a positive `Normal` is a half-normal.
         progress: show a bar.
     """
     key, size = as_key(key), as_count(num_particles, "num_particles", FEWEST)

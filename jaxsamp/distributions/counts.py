@@ -50,10 +50,7 @@ class Binomial(Builtin):
     has_rsample = False
 
     def __post_init__(self) -> None:
-        total = jnp.asarray(as_array(self.total_count, "total_count"))
-        if is_float(total):
-            total = jnp.where(total.astype(int) == total, total, -1)
-        self._set(total_count=total.astype(int), probs=as_floats(self.probs)[0])
+        self._set(total_count=as_total(self.total_count), probs=as_floats(self.probs)[0])
         self._require_broadcast()
 
     def _valid(self) -> jax.Array:
@@ -114,6 +111,14 @@ class NegativeBinomial(Builtin):
         at_zero = jnp.where(is_positive(self.mean) & (p > 1e-30), r * log_q, -self.mean)
         value = jnp.where(inner, value, at_zero)
         return guard(value, x, inner | (x == 0), _is_mean(self.mean) & is_positive(r))
+
+
+def as_total(total_count: Any) -> jax.Array:
+    """A number of trials as integers, which are negative where it is not whole."""
+    total = jnp.asarray(as_array(total_count, "total_count"))
+    if is_float(total):
+        total = jnp.where(total.astype(int) == total, total, -1)
+    return total.astype(int)
 
 
 def _is_mean(value: jax.Array) -> jax.Array:

@@ -23,7 +23,7 @@ class Gamma(Builtin):
     rate: Any = 1.0
 
     def _sample(self, key: Key, shape: Shape) -> jax.Array:
-        draws, log_factor = _standard_gamma(key, shape, self.concentration)
+        draws, log_factor = standard_gamma(key, shape, self.concentration)
         draws = jnp.maximum(draws * jnp.exp(log_factor) / self.rate, jnp.finfo(self.dtype).tiny)
         return jnp.where(is_positive(self.concentration, self.rate), draws, jnp.nan)
 
@@ -45,8 +45,8 @@ class Beta(Builtin):
 
     def _sample(self, key: Key, shape: Shape) -> jax.Array:
         first_key, second_key = fork(key, 2)
-        first, first_factor = _standard_gamma(first_key, shape, self.concentration1)
-        second, second_factor = _standard_gamma(second_key, shape, self.concentration0)
+        first, first_factor = standard_gamma(first_key, shape, self.concentration1)
+        second, second_factor = standard_gamma(second_key, shape, self.concentration0)
         draws = jax.nn.sigmoid(jnp.log(first / second) + first_factor - second_factor)
         limits = jnp.finfo(self.dtype)
         draws = jnp.clip(draws, limits.tiny, 1 - limits.epsneg)
@@ -70,7 +70,7 @@ def _at_edge(power: jax.Array, height: jax.Array) -> jax.Array:
     return jnp.where(power == 1, jnp.log(height), jnp.where(power < 1, jnp.inf, -jnp.inf))
 
 
-def _standard_gamma(key: Key, shape: Shape, a: jax.Array) -> tuple[jax.Array, jax.Array]:
+def standard_gamma(key: Key, shape: Shape, a: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Gamma draws as a value and the log of a factor, which may be too small to hold."""
     key, factor_key = fork(key, 2)
     a = jnp.where(is_positive(a), a, 1)

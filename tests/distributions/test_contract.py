@@ -17,6 +17,16 @@ CONTRACT = {
     d.Uniform: (lambda a, b: stats.uniform(a, b - a), [(-1, 3), (0, 1e-20)], [(1, 0), (0, inf)]),
     d.Exponential: (lambda r: stats.expon(0, 1 / r), [(1.5,), (1e20,)], [(0,), (-1,), (nan,)]),
     d.Cauchy: (stats.cauchy, [(1, 2), (0, 1e-10)], [(0, -1), (0, 0)]),
+    d.StudentT: (
+        stats.t,
+        [(4, 1, 2), (0.5, 0, 1), (1, 0, 1e-10), (30, -1e4, 1e3), (1e8, 0, 1)],
+        [(0, 0, 1), (-1, 0, 1), (3, 0, 0), (nan, 0, 1), (3, nan, 1)],
+    ),
+    d.LogNormal: (
+        lambda m, s: stats.lognorm(s, 0, np.exp(m)),
+        [(0.5, 0.8), (-30, 5), (3, 0.02)],
+        [(0, -1), (0, 0), (nan, 1)],
+    ),
     d.TruncatedNormal: (
         lambda m, s, a, b: stats.truncnorm((a - m) / s, (b - m) / s, m, s),
         [
@@ -37,6 +47,7 @@ CONTRACT = {
         [(0, 1), (1, -1), (nan, 1)],
     ),
     d.Beta: (stats.beta, [(2, 5), (0.5, 0.7), (1e5, 3e5), (1, 1e4)], [(0, 1), (1, -1)]),
+    d.Bernoulli: (stats.bernoulli, [(0.3,), (1e-3,), (0.999,)], [(-0.1,), (1.1,), (nan,)]),
     d.Poisson: (
         stats.poisson,
         [(3.5,), (0.01,), (9.9,), (10,), (47.3,), (1e4,), (1e8,), (1e9,)],
@@ -62,7 +73,7 @@ CONTRACT = {
         [(-1, 1), (1, 0), (nan, 1)],
     ),
 }
-COUNTS = d.Poisson, d.Binomial, d.NegativeBinomial
+COUNTS = d.Bernoulli, d.Poisson, d.Binomial, d.NegativeBinomial
 each_class = pytest.mark.parametrize("cls", CONTRACT, ids=lambda cls: cls.__name__)
 
 
@@ -202,6 +213,10 @@ def test_large_counts(key):
 
 def test_degenerate_parameters(key):
     for certain, value in [
+        (d.Bernoulli(0), 0),
+        (d.Bernoulli(1), 1),
+        (d.Bernoulli(logits=-inf), 0),
+        (d.Bernoulli(logits=inf), 1),
         (d.Poisson(0), 0),
         (d.Binomial(0, 0.3), 0),
         (d.Binomial(7, 0), 0),
@@ -212,6 +227,17 @@ def test_degenerate_parameters(key):
         assert certain.log_prob([value, value + 1]).tolist() == [0, -inf]
     assert d.Normal(2, 0).sample(key) == 2
     assert d.Normal(2, 0).log_prob([2, 3]).tolist() == [inf, -inf]
+
+
+def test_bernoulli_from_logits(key):
+    dist = d.Bernoulli(logits=np.array([-1.0, 0, 2]))
+    assert_mean(dist.sample(key, (100_000,)), stats.logistic.cdf([-1, 0, 2]))
+    np.testing.assert_allclose(d.Bernoulli(dist.probs).logits, dist.logits, atol=1e-5)
+    assert d.Bernoulli(logits=200).log_prob([False, True]).tolist() == [-200, 0]
+    assert jax.grad(lambda t: d.Bernoulli(logits=t).log_prob(1))(0.0) == 0.5
+    assert d.Bernoulli(logits=nan).sample(key) == -2 * 10**9
+    with pytest.raises(TypeError, match="one of probs and logits"):
+        d.Bernoulli(0.5, 0.0)
 
 
 @pytest.mark.parametrize("size", [4, 50])

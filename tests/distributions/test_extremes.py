@@ -82,6 +82,14 @@ CASES = {
         lambda n: ((n.real(), n.positive()), n.real()),
         lambda m, s, x: [log(s / np.pi), -2 * log(np.hypot(s, x - m))],
     ),
+    d.StudentT: (
+        lambda n: ((n.positive(), n.real(), n.positive()), n.real()),
+        lambda v, m, s, x: [
+            *[gammaln((v + 1) / 2), -gammaln(v / 2), -log(v * np.pi) / 2, -log(s)],
+            -(v + 1) / 2 * np.logaddexp(0, 2 * (log(abs(x - m)) - log(s)) - log(v)),
+        ],
+    ),
+    d.LogNormal: (lambda n: ((n.real(), n.positive()), n.positive()), None),
     d.Gamma: (
         lambda n: ((n.positive(), n.positive()), n.positive()),
         lambda a, r, x: [a * log(r), a * log(x), -log(x), -r * x, -gammaln(a)],
