@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsamp.core.resolution import require_resolved
+from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import PyTree, shapes
 
 _ADD_AXIS = "Add a missing axis with x[None]."
@@ -79,9 +80,11 @@ def as_rows(
     def is_rows(node: Any) -> bool:
         if isinstance(node, tuple) and not hasattr(node, "_fields"):
             return all(isinstance(item, numbers.Number) for item in node)
-        return isinstance(node, list)
+        return isinstance(node, list | Struct)
 
     def convert(leaf: Any) -> PyTree:
+        if isinstance(leaf, Struct):  # such as a batch of `final`, whose lists are not rows
+            return jax.tree.map(lambda x: as_array(x, name, check), leaf)
         if isinstance(leaf, list) and leaf and isinstance(leaf[0], dict):
             return {part: convert([row[part] for row in leaf]) for part in leaf[0]}
         if isinstance(leaf, list) and leaf and all(isinstance(row, jax.Array) for row in leaf):
