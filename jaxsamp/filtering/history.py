@@ -112,8 +112,8 @@ def transition_log_prob(model: StateSpaceModel, params: PyTree, inputs: PyTree) 
         transition = model.transition(params, parent, inputs)
         if not tree.has_density(transition):
             raise TypeError(
-                "Smoothing needs the transition's density, and this one can only be simulated. "
-                "Give its Custom a log_prob."
+                "Ancestor sampling needs the transition's density, and this one can only be "
+                "simulated. Give its Custom a log_prob."
             )
         return tree.log_prob(transition, state, "A state")
 

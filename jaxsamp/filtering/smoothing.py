@@ -15,40 +15,53 @@ from jax import lax
 
 from jaxsamp._jax.compiled import compiled
 from jaxsamp._jax.gradients import without_gradient
-from jaxsamp._jax.indexing import put, take
+from jaxsamp._jax.indexing import take
 from jaxsamp._jax.memory import require_room, size_of
 from jaxsamp._jax.random import Key, as_key, clone_keys, fork, integers, step_keys, uniform
 from jaxsamp.core.arrays import as_count, promote
-from jaxsamp.core.status import Result, Status, first_failure
+from jaxsamp.core.status import Result, Status, first_failed, first_failure
 from jaxsamp.core.trees import PyTree, first_row, only_where, select
+from jaxsamp.distributions import tree
+from jaxsamp.filtering.feynman_kac import Filtering
+from jaxsamp.filtering.fixed_lag import Bands, count_particles, smooth_with_lag
 from jaxsamp.filtering.history import Path, run_history, transition_log_prob
 from jaxsamp.filtering.kalman_smoother import smooth_exactly
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
-from jaxsamp.filtering.observations import prepare
+from jaxsamp.filtering.observations import Row, prepare
 from jaxsamp.filtering.run import diagnose
 from jaxsamp.filtering.settings import Filter, as_filter
 from jaxsamp.smc.engine import Run
 from jaxsamp.weights.resampling import Resampler, ancestors, resampling_noise
 
 _NO_GRADIENT = "Cannot differentiate smoothed paths. Differentiate model.log_joint at them instead."
+_TOO_FEW = (
+    "the smoother rests on a handful of particles there, so its band may be too narrow and off "
+    "centre. Use more particles. For a simulator, or a state with little noise, give a lag, or a "
+    "shorter one"
+)
+# The moments and the status rest on at least this many paths, however few are returned.
+_LEAST_PATHS = 256
 
 
 class SmoothResult(Result):
-    """Paths drawn given all the observations. They are NaN after a hard failure."""
+    """The state given the later observations too. It is NaN after a hard failure."""
 
     initial: PyTree
-    """x_0, with axes (path, ...)."""
+    """x_0, with axes (path, ...), or None with a `lag`."""
     states: PyTree
-    """x_1 to x_T, with axes (path, row, ...)."""
+    """x_1 to x_T, with axes (path, row, ...), or None with a `lag`."""
     mean: PyTree
-    """The mean of the paths at each row, or the exact one."""
     variance: PyTree
     num_distinct: jax.Array
-    """How many different particles the paths pass through at each row. A few are too few."""
+    """How many different particles `mean` and `variance` rest on at each row."""
     status: jax.Array
     failed_step: jax.Array
+    """The first row at which the run failed, lost track or rests on too few particles, or -1."""
 
-    _shown = ("states", "mean", "num_distinct")
+    _shown = ("mean", "variance", "num_distinct")
+
+    def _explain(self, status: Status, run: tuple[int, ...]) -> str:
+        return _TOO_FEW if status == Status.DEGENERATE else super()._explain(status, run)
 
 
 def smooth(
@@ -58,26 +71,34 @@ def smooth(
     observations: PyTree,
     *,
     num_particles: int,
-    num_paths: int,
+    num_paths: int = 1000,
+    lag: int | None = None,
     inputs: PyTree = None,
     proposal: Callable[..., PyTree] | None = None,
     resampler: Resampler = "systematic",
     ess_threshold: float = 0.5,
     num_moves: int = 2,
 ) -> SmoothResult:
-    """Draw paths of the state given the whole series, by FFBS. The transition needs a density.
+    """Draw paths of the state given the whole series, by FFBS (Dau and Chopin, 2023).
 
     With no `proposal`, it looks ahead as `log_likelihood` does, and is the Kalman smoother for a
-    linear-Gaussian model. Memory grows as the rows times the particles plus the paths. `num_moves`
-    is the number of other ancestors that a path tries at each row; the other options are
-    `particle_filter`'s.
+    linear-Gaussian model. A simulator's paths are the particles' lines of descent. Memory grows as
+    the rows times the particles plus the paths. The status is `DEGENERATE` if some row rests on so
+    few particles that its band may be too narrow. Options not below are `particle_filter`'s.
+
+    Args:
+        num_paths: how many paths to return.
+        lag: draw no paths, and give the moments of each row given only this many later rows
+            (Kitagawa, 1996). Memory then grows as the lag times the particles.
+        num_moves: how many other ancestors a path tries at each row.
     """
     key = as_key(key)
     params, observations, inputs = as_problem(model, params, observations, inputs)
-    settings = as_filter(model, num_particles, proposal, resampler, ess_threshold).looking_ahead()
-    sizes = {
+    settings = as_filter(model, num_particles, proposal, resampler, ess_threshold)
+    sizes: dict[str, Any] = {
         "num_paths": as_count(num_paths, "num_paths"),
         "num_moves": as_count(num_moves, "num_moves"),
+        "lag": None if lag is None else as_count(lag, "lag", 0),
     }
     return _smooth(key, settings, params, observations, inputs, **sizes)
 
@@ -92,39 +113,64 @@ def _smooth(
     *,
     num_paths: int,
     num_moves: int,
+    lag: int | None,
 ) -> SmoothResult:
     def run() -> SmoothResult:
-        forward_key, backward_key = fork(key, 2)
-        rows = prepare(observations, inputs)
-        model: Any = settings.exact(params, rows)
-        if model is not None:
-            history, paths, mean, variance = smooth_exactly(key, model, rows, num_paths)
-            distinct, status = (
-                jnp.full(len(history.log_gains), num_paths, jnp.int32),
-                history.status,
-            )
+        rows, paths = prepare(observations, inputs), None
+        whole = settings.sampling_all(params, rows)
+        model = whole.at(params)
+        if lag is not None:
+            history, bands = smooth_with_lag(key, whole, params, rows, lag)
+        elif exact := settings.looking_ahead().exact(params, rows):
+            model = exact
+            history, paths, mean, variance = smooth_exactly(key, exact, rows, num_paths)
+            distinct = jnp.full(len(history.log_gains), num_paths, jnp.int32)
+            bands = Bands(mean, variance, distinct, jnp.zeros(len(distinct), bool))
         else:
-            whole = settings.sampling_all(params, rows)
-            model = whole.at(params)
-            history = run_history(forward_key, whole, params, rows, monitored=True)
-            require_room(size_of(history))
-            paths, distinct, broken = draw_paths(
-                backward_key, history, settings.model, params, inputs, num_paths, num_moves
+            history, paths, bands = _sample_backward(
+                key, whole.looking_ahead(), params, rows, num_paths, num_moves
             )
-            status = first_failure({Status.INVALID_DENSITY: broken}, history.status)
-            values = promote(paths[1])
-            mean, variance = (
-                jax.tree.map(lambda x, f=f: f(x, 1), values) for f in (jnp.mean, jnp.var)
-            )
-        states = jax.tree.map(lambda x: x.swapaxes(0, 1), paths[1])
-        initial, states, mean, variance = only_where(
-            status == 0, (paths[0], states, mean, variance)
-        )
-        doubt = diagnose(model, rows, history, jnp.ones(len(distinct), bool))
-        outcome = select(status == 0, doubt, (status, history.failed_step))
-        return SmoothResult(initial, states, mean, variance, distinct, *outcome)
+        initial = states = None
+        if paths is not None:
+            initial, states = paths[0], jax.tree.map(lambda x: x.swapaxes(0, 1), paths[1])
+        found = only_where(history.status == 0, (initial, states, bands.mean, bands.variance))
+        doubt = diagnose(model, rows, history, jnp.ones(len(bands.is_thin), bool))
+        narrow = first_failed(jnp.where(bands.is_thin, Status.DEGENERATE.value, 0))
+        doubt = select(doubt[0] == 0, narrow, doubt)
+        outcome = select(history.status == 0, doubt, (history.status, history.failed_step))
+        return SmoothResult(*found, bands.num_distinct, *outcome)  # type: ignore[call-arg]
 
     return without_gradient(run, _NO_GRADIENT)
+
+
+def _sample_backward(
+    key: Key, settings: Filter, params: PyTree, rows: Row, num_paths: int, num_moves: int
+) -> tuple[Run, Path, Bands]:
+    """The filter's monitored run, paths with axes (row, path, ...), and their bands."""
+    forward_key, backward_key = fork(key, 2)
+    history = run_history(forward_key, settings, params, rows, monitored=True)
+    require_room(size_of(history))
+    if _is_simulator(settings.at(params), first_row(rows)):
+        num_moves = 0
+    num_drawn = max(num_paths, _LEAST_PATHS)
+    (initial, states), counts, broken = draw_paths(
+        backward_key, history, settings.model, params, rows.inputs, num_drawn, num_moves
+    )
+    moments = (jax.tree.map(lambda x, f=f: f(x, 1), promote(states)) for f in (jnp.mean, jnp.var))
+    paths = (
+        jax.tree.map(lambda x: x[:num_paths], initial),
+        jax.tree.map(lambda x: x[:, :num_paths], states),
+    )
+    status = first_failure({Status.INVALID_DENSITY: broken}, history.status)
+    return history._replace(status=status), paths, Bands(*moments, *counts)
+
+
+def _is_simulator(model: Filtering, row: Row) -> bool:
+    """Whether some part of the transition has no density. `row` is any one."""
+    scored: list[bool] = []
+    state = model.specimen(row.inputs)
+    jax.eval_shape(lambda: scored.append(tree.has_density(model.transition(row, state))))
+    return not scored[0]
 
 
 def draw_paths(
@@ -135,8 +181,8 @@ def draw_paths(
     inputs: PyTree,
     num_paths: int,
     num_moves: int,
-) -> tuple[Path, jax.Array, jax.Array]:
-    """Paths with axes (row, path, ...), their distinct particles, and whether a density was NaN.
+) -> tuple[Path, tuple[jax.Array, ...], jax.Array]:
+    """Paths with axes (row, path, ...), their `count_particles`, and whether a density was NaN.
 
     With no moves, the paths are lineages.
     """
@@ -163,7 +209,7 @@ def draw_paths(
             value = reach(take(particles, indices), states)
             return value if credits is None else value - take(credits, indices)
 
-        distinct = put(jnp.zeros(len(parents), jnp.int32), indices, jnp.int32(1)).sum()
+        counts = count_particles(indices, jnp.full(num_paths, 1 / num_paths), len(parents))
         indices = take(parents, indices)
         current: Any = log_prob(indices) if moves else None
         for pool_noise, shift, test_key in clone_keys(moves):
@@ -173,10 +219,10 @@ def draw_paths(
             broken |= (jnp.isnan(value) | jnp.isnan(current)).any()
             accept = jnp.log(uniform(test_key, (num_paths,), value.dtype)) < value - current
             indices, current = select(accept, (other, value), (indices, current))
-        return (indices, take(particles, indices), broken), (states, distinct)
+        return (indices, take(particles, indices), broken), (states, counts)
 
     moves = [jax.vmap(noise)(*keys[3 + i :: num_moves]) for i in range(num_moves)]
     given = history.rows["history"], inputs, moves
     start = indices, take(history.last.particles, indices), jnp.zeros((), bool)
-    (_, initial, broken), (states, distinct) = lax.scan(step, start, given, reverse=True)
-    return (initial, states), distinct, broken
+    (_, initial, broken), (states, counts) = lax.scan(step, start, given, reverse=True)
+    return (initial, states), counts, broken
