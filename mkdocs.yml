@@ -8,6 +8,7 @@ nav:
   - Direct samplers: direct.md
   - Markov chains: chains.md
   - Particle filters: filtering.md
+  - Live use: live.md
   - Likelihoods: likelihood.md
   - Gradients: gradients.md
   - Fitting: learning.md

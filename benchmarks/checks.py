@@ -59,6 +59,9 @@ def replicate(fn: Callable[[jax.Array], Any], key: jax.Array, runs: int) -> Any:
 
 _UNIVARIATE = {
     d.Normal: (stats.norm, [(0, 1), (-3, 0.1)]),
+    d.StudentT: (stats.t, [(1.5, 0, 1), (30, 2, 3)]),
+    d.LogNormal: (lambda loc, scale: stats.lognorm(scale, 0, np.exp(loc)), [(1, 0.5)]),
+    d.Bernoulli: (stats.bernoulli, [(0.3,), (0.99,)]),
     d.Cauchy: (stats.cauchy, [(1, 2)]),
     d.Uniform: (lambda low, high: stats.uniform(low, high - low), [(-1, 3)]),
     d.Exponential: (lambda rate: stats.expon(0, 1 / rate), [(2.5,)]),
@@ -93,6 +96,23 @@ def _categorical(key: jax.Array) -> None:
     probs = np.array([0.1, 0.0, 0.45, 0.05, 0.4])
     draws = d.Categorical(probs).sample(key, (DRAWS,))
     assert_follows(draws, stats.rv_discrete(values=(range(5), probs)))
+
+
+@check("Dirichlet")
+def _dirichlet(key: jax.Array) -> None:
+    concentration = np.array([0.5, 2.0, 7.0])
+    draws = np.asarray(d.Dirichlet(concentration).sample(key, (DRAWS,)))
+    for column, own in zip(draws.T, concentration, strict=True):
+        assert_follows(column, stats.beta(own, concentration.sum() - own))
+
+
+@check("Multinomial")
+def _multinomial(key: jax.Array) -> None:
+    probs = np.array([0.02, 0.6, 0.38])
+    draws = np.asarray(d.Multinomial(100, probs).sample(key, (DRAWS,)))
+    assert (draws.sum(1) == 100).all(), "the counts do not add up"
+    for column, p in zip(draws.T, probs, strict=True):
+        assert_follows(column, stats.binom(100, p))
 
 
 MEAN, COVARIANCE = np.array([1.0, -2.0]), np.array([[1.0, 0.6], [0.6, 2.0]])

@@ -18,6 +18,7 @@ from jaxsamp.core.constraints import (
 )
 from jaxsamp.core.series import SeriesResult
 from jaxsamp.core.status import Result, SamplingError, Status, check
+from jaxsamp.core.storage import load, save
 from jaxsamp.direct.bound import find_log_bound
 from jaxsamp.direct.importance import importance_sample
 from jaxsamp.direct.inverse import inverse_transform, quantile_from_cdf
@@ -100,6 +101,7 @@ __all__ = [
     "interval",
     "inverse_transform",
     "iterated_filtering",
+    "load",
     "log_likelihood",
     "map_runs",
     "marginalize",
@@ -122,6 +124,7 @@ __all__ = [
     "quantile_from_log_density",
     "rejection_sample",
     "run_chains",
+    "save",
     "simplex",
     "simulate",
     "slice_sampler",

@@ -145,7 +145,9 @@ def test_every_public_sampler_has_a_check():
     public = (functions | set(js.distributions.__all__)) - {
         "check",
         "interval",
+        "load",
         "map_runs",
+        "save",
         "Distribution",
     }
     assert public - {name.split(",")[0] for name in checks.CHECKS} == set()

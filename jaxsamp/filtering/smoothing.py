@@ -19,7 +19,8 @@ from jaxsamp._jax.indexing import take
 from jaxsamp._jax.memory import require_room, size_of
 from jaxsamp._jax.random import Key, as_key, clone_keys, fork, integers, step_keys, uniform
 from jaxsamp.core.arrays import as_count, promote
-from jaxsamp.core.status import Result, Status, first_failed, first_failure
+from jaxsamp.core.series import SeriesResult
+from jaxsamp.core.status import Status, first_failed, first_failure
 from jaxsamp.core.trees import PyTree, first_row, only_where, select
 from jaxsamp.distributions import tree
 from jaxsamp.filtering.feynman_kac import Filtering
@@ -43,7 +44,7 @@ _TOO_FEW = (
 _LEAST_PATHS = 256
 
 
-class SmoothResult(Result):
+class SmoothResult(SeriesResult):
     """The state given the later observations too. It is NaN after a hard failure."""
 
     initial: PyTree

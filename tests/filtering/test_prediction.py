@@ -221,3 +221,5 @@ def test_results_with_rows_become_tables(key):
         "log_likelihood_steps",
     ]
     assert js.simulate(key, counts, -1.0, 2).to_pandas()["observations"].isna().all()
+    smoothed = js.smooth(key, linear, 0.8, Y, num_particles=50)
+    np.testing.assert_array_equal(smoothed.to_pandas()["mean"], smoothed.mean)
