@@ -33,7 +33,8 @@ def path_update(
 ) -> Update:
     """Redraw a path, `(initial, states)`, by conditional SMC with ancestor sampling.
 
-    It serves as a block of `gibbs`, or as an E step. It is exact with two particles or more.
+    It serves as a block of `gibbs`, or as an E step. It is exact with two particles or more
+    (Lindsten, Jordan and Schön, 2014).
 
     Args:
         params: gives the model's parameters from the position. By default they are its entry

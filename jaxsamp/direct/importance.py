@@ -20,7 +20,7 @@ from jaxsamp.weights.sample import WeightedSample
 def importance_sample(
     key: Key, log_density: LogDensity, proposal: PyTree, num_samples: int
 ) -> WeightedSample:
-    """Draws from `proposal`, weighted so that they stand for the target.
+    """Importance sampling (Geweke, 1989): draws of `proposal`, weighted toward the target.
 
     Args:
         key: a random key.

@@ -23,7 +23,7 @@ _SLACK = 1e-4
 
 
 def inverse_transform(key: Key, quantile: Scalar, shape: Shape | int = ()) -> jax.Array:
-    """Draws of `quantile(u)`, for uniforms strictly inside (0, 1).
+    """Draws of `quantile(u)`, for uniforms strictly inside (0, 1): inversion (Devroye, 1986).
 
     Args:
         key: a random key.
@@ -49,7 +49,7 @@ def _inverse_transform(key: Key, quantile: Scalar, *, shape: Shape) -> jax.Array
 def quantile_from_cdf(cdf: Scalar, lower: Any = -math.inf, upper: Any = math.inf) -> Scalar:
     """The quantile function of `cdf`: the least x with cdf(x) >= u, to the last bit.
 
-    It is differentiable, implicitly, in what `cdf` closes over.
+    It bisects, and is differentiable in what `cdf` closes over (Figurnov, Mohamed and Mnih, 2018).
 
     Args:
         cdf: a function of one number that rises to 1. What it has at `lower` is an atom there.

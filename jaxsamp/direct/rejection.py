@@ -55,7 +55,7 @@ def rejection_sample(
     log_bound: Any,
     min_acceptance_rate: float = 1e-5,
 ) -> RejectionResult:
-    """Exactly `num_samples` independent draws from the target.
+    """Exactly `num_samples` independent draws from the target, by rejection (von Neumann, 1951).
 
     Args:
         key: a random key.

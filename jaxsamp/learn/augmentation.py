@@ -43,7 +43,7 @@ def data_augmentation(
     num_samples: int,
     **options: Any,
 ) -> AugmentedChains:
-    """Alternate between imputing the latent variables and drawing the parameters.
+    """Impute the latent variables and draw the parameters, in turn (Tanner and Wong, 1987).
 
     Args:
         key: a random key.

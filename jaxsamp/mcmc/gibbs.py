@@ -32,7 +32,7 @@ class Update(Struct):
 
 
 def gibbs(updates: Mapping[Block, Any]) -> Kernel:
-    """A kernel that sweeps a dict position, one block after another in the order given.
+    """Gibbs sampling (Geman and Geman, 1984) of a dict position, by blocks in the order given.
 
     Args:
         updates: for each name, or tuple of names, either `position -> distribution`, which is the
@@ -47,7 +47,7 @@ def gibbs(updates: Mapping[Block, Any]) -> Kernel:
 def mcmc_update(
     make_kernel: Callable[[LogDensity], Any], log_density: LogDensity | None = None
 ) -> Update:
-    """Update a block of `gibbs`, or the latent variables of EM, with any kernel.
+    """Update a block of `gibbs`, or the latent variables of EM, with any kernel (Tierney, 1994).
 
     Args:
         make_kernel: `log_density -> kernel`, such as `slice_sampler`. Its position is the value of
