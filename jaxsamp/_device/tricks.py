@@ -26,6 +26,7 @@ ACCELERATOR = frozenset(
         "compact_retries",
         "flat_gather",
         "fused_noise",
+        "masked_turns",
         "online_logsumexp",
         "unroll",
         "unroll_short_axes",

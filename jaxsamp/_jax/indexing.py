@@ -29,7 +29,10 @@ def cumulative_counts(values: jax.Array, size: int, zeros: Any = 0) -> jax.Array
 
 def true_indices(flags: jax.Array, size: int) -> jax.Array:
     """The indices of the first `size` true flags, padded with the number of flags."""
-    return owners(prefix_sum(flags)[0], size)
+    slots = jnp.where(flags, prefix_sum(flags)[0] - 1, size)
+    return put(
+        jnp.full(size, len(flags), jnp.int32), slots, jnp.arange(len(flags), dtype=jnp.int32)
+    )
 
 
 def take(tree: PyTree, indices: jax.Array) -> PyTree:

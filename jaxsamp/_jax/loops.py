@@ -18,6 +18,7 @@ _PIECE_SECONDS = 0.5
 _TRACED_PIECES = 20
 # A step with more operations than this is not worth compiling several times over.
 _LIGHT = 1000
+_MASKED_TURNS = 4
 
 Advance = Callable[[PyTree, PyTree, Any, Any], tuple[PyTree, PyTree]]
 
@@ -87,6 +88,18 @@ def any_in_batch(flag: jax.Array) -> jax.Array:
 
 
 any_in_batch.def_vmap(lambda size, batched, flags: (any_in_batch(flags.any()), False))
+
+
+def while_any(
+    going: Callable[[PyTree], jax.Array], turn: Callable[[PyTree], PyTree], state: PyTree
+) -> PyTree:
+    """Take turns while any run of the batch is `going`. A turn has to leave the others alone."""
+
+    def several(state: PyTree) -> PyTree:  # the host waits for a GPU at each test, but not at these
+        return lax.fori_loop(0, _MASKED_TURNS, lambda _, state: turn(state), state)
+
+    body = several if tricks.uses("masked_turns") else turn
+    return lax.while_loop(lambda state: any_in_batch(going(state)), body, state)
 
 
 def if_any(flag: Any, work: Callable[[], PyTree], otherwise: PyTree) -> PyTree:

@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxsamp._device.prefix_sum import prefix_sum
 from jaxsamp._jax.compiled import compiled
 from jaxsamp._jax.gradients import without_gradient
 from jaxsamp._jax.indexing import put
-from jaxsamp._jax.loops import any_in_batch
+from jaxsamp._jax.loops import while_any
 from jaxsamp._jax.random import Key, as_key, derive, uniform
 from jaxsamp.core.arrays import as_count, as_floats
 from jaxsamp.core.status import Result, Status, first_failure
@@ -132,7 +131,7 @@ def _rejection_sample(
         tally = strongly_typed(
             _Tally(jnp.int32(0), jnp.int32(0), jnp.full((), -jnp.inf, ratio.dtype), status)
         )
-        kept, tally = lax.while_loop(lambda s: any_in_batch(going(s[1])), one_round, (kept, tally))
+        kept, tally = while_any(lambda s: going(s[1]), one_round, (kept, tally))
         rate = tally.accepted / jnp.maximum(tally.rounds, 1) / block
         estimates = jax.tree.map(lambda x: x[:size], kept), log_bound + jnp.log(rate)
         samples, log_normalizer = only_where(tally.status == 0, estimates)

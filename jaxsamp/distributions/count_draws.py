@@ -4,6 +4,8 @@ W. Hörmann, The transformed rejection method for generating Poisson random vari
 The generation of binomial random variates (1993).
 """
 
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._device import tricks
 from jaxsamp.distributions.retry import Stream, elementwise, uniforms, until_accepted
 from jaxsamp.distributions.saddle import log_binomial, log_poisson
 
 _SMALL_MEAN = 10
 _UNROLL = 8
-_MAX_INVERTED = 96
 
 
 @elementwise
@@ -42,14 +44,15 @@ def _invert(stream: Stream, log_zero: jax.Array, ratio: Callable[[Any], jax.Arra
     """Walk up from zero, given its log mass and the ratio of each mass to the one before."""
     # Working from the upper tail keeps a tiny chance of a nonzero count accurate.
     above = -jnp.expm1(log_zero)
-    negligible = above * jnp.finfo(above.dtype).eps / 16
+    share = float(jnp.finfo(above.dtype).eps) / 16
+    negligible, longest = above * share, _longest_walk(share)
 
     def going(mass: jax.Array, excess: jax.Array) -> jax.Array:
         return (excess > 0) & (mass > negligible)
 
-    def walk(state: Any) -> Any:
+    def walk(state: Any, steps: int = _UNROLL) -> Any:
         k, mass, excess, counts = state
-        for _ in range(_UNROLL):
+        for _ in range(steps):
             k += 1
             mass *= ratio(k)
             counts += going(mass, excess)
@@ -58,7 +61,18 @@ def _invert(stream: Stream, log_zero: jax.Array, ratio: Callable[[Any], jax.Arra
 
     excess = above - uniforms(stream, 0, above.dtype)[0]
     start = (jnp.zeros((), above.dtype), jnp.exp(log_zero), excess, jnp.zeros(above.shape, int))
-    return lax.while_loop(lambda s: going(*s[1:3]).any() & (s[0] < _MAX_INVERTED), walk, start)[3]
+    if tricks.uses("masked_turns"):
+        return walk(start, longest)[3]
+    return lax.while_loop(lambda s: going(*s[1:3]).any() & (s[0] < longest), walk, start)[3]
+
+
+def _longest_walk(mass: float) -> int:
+    """The count from which no small mean gives this much mass. The Poisson has the longest tail."""
+    return next(
+        k
+        for k in itertools.count(_SMALL_MEAN)
+        if _SMALL_MEAN**k / math.factorial(k) < mass * math.expm1(_SMALL_MEAN)
+    )
 
 
 def _candidate(u: jax.Array, a: jax.Array, b: jax.Array, mean: jax.Array, shift: float) -> Any:

@@ -22,6 +22,7 @@ NO_GRADIENT = (
 )
 MOST_INVALID = 0.01
 """The share of proposals that may have a density of NaN or +inf before a run fails."""
+_UNROLL = 8
 
 
 class Shared(Struct):
@@ -180,7 +181,7 @@ class Kernel(Struct):
         # Drawing a block's noise at once is far cheaper. An accelerator waits on each launch.
         noise = jax.vmap(self.noise, (0, None))(keys, state)
         unrolls = tricks.uses("unroll") and is_light(self.move, describe_row(noise), state)
-        unroll = 8 if unrolls else 1
+        unroll = _UNROLL if unrolls else 1
         none, each = jnp.zeros((), jnp.int32), jnp.zeros(self.num_blocks(), jnp.int32)
         sums = Totals(none, none, none, each.astype(jnp.float32), each, each)
         rows = jnp.arange(len(keys)), noise

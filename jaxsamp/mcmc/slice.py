@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxsamp._device.fusion import materialize
 from jaxsamp._jax.indexing import put, take
-from jaxsamp._jax.loops import any_in_batch
+from jaxsamp._jax.loops import while_any
 from jaxsamp._jax.random import Key, uniform, uniform_at
 from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_count, as_lengths
@@ -164,9 +164,7 @@ class Slice(Continuous):
             num_proposals=none,
             num_invalid=none,
         )
-        machine = lax.while_loop(
-            lambda m: any_in_batch(m.update < num_updates), turn, strongly_typed(machine)
-        )
+        machine = while_any(lambda m: m.update < num_updates, turn, strongly_typed(machine))
 
         vectors, last_invalid = jnp.split(
             machine.log[:, :-1].astype(state.inner.dtype), [num_steps]

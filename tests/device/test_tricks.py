@@ -45,6 +45,16 @@ def chains(key):
     return js.run_chains(key, kernel, np.zeros(3), num_samples=11, num_warmup=0).samples
 
 
+def slices(key):
+    kernel = js.slice_sampler(lambda x: -(x * x).sum(), width=1.0)
+    return js.run_chains(key, kernel, np.zeros(3), num_samples=11, num_warmup=0).samples
+
+
+def rejections(key):
+    run = js.rejection_sample(key, lambda x: -x * x, Normal(), 50, log_bound=1.0)
+    return run.samples, run.acceptance_rate
+
+
 def regressions(key):
     design = np.linspace(-1, 1, 120).reshape(40, 3)
     kernel = js.metropolis(lambda x: -jnp.cosh(design @ x - 1).sum() - x @ x, step_size=0.2)
@@ -88,6 +98,7 @@ USES = {
     "unroll_short_axes": [products],
     "fused_noise": [noise, lambda key: Uniform().sample(key, 9)],
     "inline_threefry": [noise],
+    "masked_turns": [counts, slices, rejections],
     "materialize": [noise],
     "matmul_prefix_sum": [sums],
     "online_logsumexp": [normalizers],
@@ -98,6 +109,21 @@ USES = {
     "windowed_prefix_sum": [sums],
 }
 OPTIONS = {"quick_compile", "wide_vectors"}
+
+
+@pytest.mark.parametrize("runs, size", [(1, 2**16), (2**15, 2)])
+def test_masked_attempts_leave_no_draw_behind(runs, size):
+    """Runs that share a key are rejected together, and overflow the room for what is left."""
+
+    def draws(key):
+        def one(p):
+            return Binomial(jnp.array([22, 200]).repeat(size // 2), p).sample(key)
+
+        return jax.vmap(one)(jnp.linspace(0.46, 0.5, runs))
+
+    with tricks.only(tricks.ACCELERATOR):
+        found = jax.jit(lambda keys: jax.lax.map(draws, keys))(keys(40))
+    np.testing.assert_array_equal(found, jax.jit(lambda keys: jax.lax.map(draws, keys))(keys(40)))
 
 
 def test_every_trick_is_tested():
