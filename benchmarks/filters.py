@@ -98,6 +98,24 @@ def filter_case(
     )
 
 
+def prediction_case(name: str, problem: Problem, size: int) -> Case:
+    """Plain calls, with default settings."""
+
+    def calling(sampler: Callable[..., Any]) -> Builder:
+        def build() -> Run:
+            given = keys(1)[0], problem.model, problem.params, problem.data(LENGTH)
+            return lambda: sampler(*given, num_particles=size).status
+
+        return build
+
+    contenders = {
+        "jaxsamp one_step_ahead": calling(js.one_step_ahead),
+        "our particle_filter": calling(js.particle_filter),
+    }
+    group = f"one step ahead, {name}"
+    return Case(group, f"{size:,}", size * LENGTH, "particle-steps", contenders, tolerance=0)
+
+
 def cases(large: bool) -> Iterator[Case]:
     both, pomp = ("pypomp", "cuthbert"), ("pypomp",)
     shapes = [(1, 1024), (16, 1024), (128, 1024), (1, 131_072), (1280, 1024)]
@@ -126,6 +144,9 @@ def cases(large: bool) -> Iterator[Case]:
     }.items():
         for runs, size in [(1, 1024), (128, 1024), (1, 131_072)]:
             yield filter_case(f"filter, {name}", make, runs, size, others=pomp)
+    for size in 1000, 10_000, 100_000:
+        yield prediction_case("volatility", models.VOLATILITY, size)
+        yield prediction_case("six counts", models.COUNTS, size)
     untuned = {
         "20 dimensions": lambda: models.linear(20),
         "full covariance": lambda: models.linear(8, full=True),

@@ -45,6 +45,10 @@ def jobs(n: int) -> dict[str, Job]:
     walk, unit = jax.jit(lambda q, x: Normal(x, jnp.exp(q))), jax.jit(lambda x: Normal(x / 2, 1))
     shifted = jax.jit(lambda q: Normal(q, 2.0))
     fit = {"num_particles": n, "num_steps": STEPS}
+
+    def final(key: jax.Array, a: Any) -> Any:
+        return js.particle_filter(key, MODEL, {"keep": a}, YS, num_particles=n).final
+
     return {
         "particle_filter": lambda k, a: (
             js.particle_filter(k, MODEL, {"keep": a}, YS, num_particles=n).log_likelihood
@@ -53,6 +57,12 @@ def jobs(n: int) -> dict[str, Job]:
         "smooth": lambda k, a: js.smooth(
             k, MODEL, {"keep": a}, YS, num_particles=n, num_paths=n
         ).mean["level"],
+        "one_step_ahead": lambda k, a: (
+            js.one_step_ahead(k, MODEL, {"keep": a}, YS, num_particles=n).mean
+        ),
+        "forecast": lambda k, a: js.forecast(
+            k, MODEL, {"keep": a}, final(k, a), STEPS, num_paths=n
+        ).observations.mean(0),
         "inverse_transform": lambda k, a: js.inverse_transform(
             k, Partial(logistic_quantile, a), 10 * n
         ).mean(),

@@ -11,7 +11,7 @@ import jaxsamp as js
 from benchmarks import models, peers
 from benchmarks.filters import log_likelihood
 from benchmarks.harness import Case, Jitted, Run, jitted, keys
-from jaxsamp.distributions import Binomial, Gamma, Poisson
+from jaxsamp.distributions import Binomial, Gamma, Multinomial, Poisson
 
 
 def draw_case(name: str, cls: Any, theirs: Any, size: int, *params: np.ndarray) -> Case:
@@ -33,6 +33,33 @@ def draw_case(name: str, cls: Any, theirs: Any, size: int, *params: np.ndarray) 
         contenders,
         tolerance=80 / size**0.5,
         quick=size == 1000 and cls is Gamma,
+    )
+
+
+def multinomial_case(size: int, categories: int = 5) -> Case:
+    """Beside as many independent binomials, with the same margins."""
+    rng = np.random.default_rng(0)
+    totals = jnp.asarray(np.exp(rng.uniform(0, 9, size)), int)
+    probs = jnp.asarray(rng.dirichlet(np.ones(categories), size))
+
+    def ours(key: jax.Array, totals: jax.Array, probs: jax.Array) -> jax.Array:
+        return Multinomial(totals, probs).sample(key)
+
+    key = keys(1)[0]
+    contenders = {
+        "jaxsamp jit": lambda: jitted(ours, key, totals, probs),
+        "our Binomial for each category": lambda: jitted(
+            exact_binomial, key, totals[:, None], probs
+        ),
+        "jax.random": lambda: jitted(jax.random.multinomial, key, 1.0 * totals, probs),
+    }
+    return Case(
+        "multinomial",
+        f"{size:,}",
+        size * categories,
+        "counts",
+        contenders,
+        tolerance=40 / size**0.5,
     )
 
 
@@ -86,5 +113,8 @@ def cases(large: bool) -> Iterator[Case]:
         )
         yield draw_case("Poisson", Poisson, jax.random.poisson, size, means)
         yield draw_case("gamma", Gamma, jax.random.gamma, size, means)
+        yield multinomial_case(size // 5)
     yield measles_case(1, 2000)
     yield measles_case(16, 2000)
+    if large:
+        yield measles_case(512, 2048)
