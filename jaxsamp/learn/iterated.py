@@ -15,6 +15,7 @@ from jaxsamp.filtering.model import StateSpaceModel
 from jaxsamp.filtering.panel import as_panel
 from jaxsamp.filtering.settings import as_filter
 from jaxsamp.learn import newton
+from jaxsamp.learn.approach import approach
 from jaxsamp.learn.filter_fit import MOST_NOISE, FilterFit, FilterMethod
 from jaxsamp.learn.information import from_values
 from jaxsamp.learn.loop import FitState, Step, Trace, run
@@ -105,6 +106,7 @@ class _Plain(FilterMethod):
 
 
 class _Progress(NamedTuple):
+    start: jax.Array
     search: newton.Search
     first: newton.Search
     swarm: Swarm
@@ -124,10 +126,12 @@ class _Guided(FilterMethod):
 
     def begin(self, key: Key) -> _Progress:
         surface = self.surface
-        search = newton.begin(surface, surface.point(self.space.position))
+        start = approach(key, surface, surface.point(self.space.position))
+        search = newton.begin(surface, start)
         swarm = gathered(search.point, search.frame, self.settings.num_particles)
         unknown = search.reading.value
-        return _Progress(search, search, swarm, jnp.full_like(unknown, _HOT), unknown, unknown, 0)
+        heat = jnp.full_like(unknown, _HOT)
+        return _Progress(start, search, search, swarm, heat, unknown, unknown, 0)
 
     def advance(self, key: Key, number: jax.Array, params: PyTree, old: _Progress) -> Step:
         surface, (review_key, sweep_key) = self.surface, fork(key, 2)
@@ -183,9 +187,8 @@ def _review(
 
     def round_of(key: Key, ends: Any) -> Any:
         search = newton.improve(key, surface, from_values, ends[0], _AIM)
-        return newton.second_look(
-            surface, search, ends[1], search.is_done(_AIM) | (heat <= _STALLED)
-        )
+        has_ended = search.is_done(_AIM) | (heat <= _STALLED)
+        return newton.second_look(surface, old.start, search, ends[1], has_ended)
 
     def goes_on(ends: Any) -> jax.Array:
         is_ready = jnp.where(heat <= _COLD, ends[0].is_done(_AIM), ends[0].fits)
@@ -197,4 +200,5 @@ def _review(
     widths = jnp.abs(axes).max((0, 1), where=surface.is_bent[:, None], initial=_WIDEST)
     swarm = gathered(search.target, axes * _WIDEST / widths, surface.settings.num_particles)
     at_start = jnp.where(number == 0, jnp.minimum(before, after), old.at_start)
-    return cast_like(_Progress(search, first, swarm, heat, level, at_start, old.num_steps), old)
+    new = _Progress(old.start, search, first, swarm, heat, level, at_start, old.num_steps)
+    return cast_like(new, old)

@@ -100,7 +100,8 @@ class _Newton(FilterMethod):
 
         new = if_any(goes_on, improved, search)
         value, _, status = new.reading
-        new, first = newton.second_look(surface, new, first, new.is_done(_AIM))
+        start = surface.point(self.space.position)
+        new, first = newton.second_look(surface, start, new, first, new.is_done(_AIM))
         carry = new, first, count + goes_on
         return Step(surface.params(new.target), carry, value, status)
 

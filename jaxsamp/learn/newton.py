@@ -155,7 +155,7 @@ def improve(
 
 
 def second_look(
-    surface: Surface, search: Search, first: Search, has_ended: jax.Array
+    surface: Surface, start: jax.Array, search: Search, first: Search, has_ended: jax.Array
 ) -> tuple[Search, Search]:
     """The search, and its first end. That is blank unless the search has been sent back from it.
 
@@ -163,7 +163,6 @@ def second_look(
     logarithm has no slope to come back by. Then all that is not yet clear is started again, for
     as long as that does better.
     """
-    start = surface.point(surface.space.position)
     gaps, probes = jnp.abs(search.point - start), jnp.linalg.norm(search.frame, axis=-1)
     is_stranded = surface.is_bent & (probes > _LONGEST / 2) & (gaps > _LONGEST)
     has_risen = (search.num_quiet > 0) & (
