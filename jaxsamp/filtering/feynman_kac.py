@@ -12,14 +12,14 @@ from jax import lax
 from jaxsamp._jax.gradients import refuse_gradient, void_gradient
 from jaxsamp._jax.random import Key
 from jaxsamp._jax.vmap import fast_vmap
-from jaxsamp.core.arrays import as_scalar, require_like
+from jaxsamp.core.arrays import as_scalar, leading_size, require_like
 from jaxsamp.core.status import Status
-from jaxsamp.core.trees import PyTree, cast_like, is_float, is_invalid
+from jaxsamp.core.trees import PyTree, cast_like, first_row, is_float, is_invalid
 from jaxsamp.distributions import Custom, tree
 from jaxsamp.filtering.model import StateSpaceModel, as_state
 from jaxsamp.filtering.observations import Row, observation_log_prob
 from jaxsamp.filtering.scores import Drawn, by_least_noise, by_score_alone
-from jaxsamp.smc.engine import Cloud, FeynmanKac
+from jaxsamp.smc.engine import Cloud, FeynmanKac, Noise, draw_noise
 from jaxsamp.weights.logspace import equal_weights, flag_invalid, normalize
 
 _LEAST_GUESS = -3.0
@@ -103,6 +103,11 @@ class Filtering(FeynmanKac):
     def log_credits(self, particles: PyTree) -> jax.Array | None:
         """How much of each particle's log weight is a guess at the later rows."""
         return None
+
+    def launch(self, key: Key, rows: Row) -> tuple[Cloud, Noise]:
+        """The initial particles of a new run, and the randomness of all its steps."""
+        initial_key, noise = draw_noise(key, 0, leading_size(rows, "observations"))
+        return self.start(initial_key, first_row(rows.inputs)), noise
 
     def start(self, key: Key, inputs: PyTree) -> Cloud:
         """Draw the initial particles. `inputs` is any one row."""

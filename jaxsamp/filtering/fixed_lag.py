@@ -14,7 +14,7 @@ from jaxsamp._device.gather import gather
 from jaxsamp._jax.memory import require_room, size_of
 from jaxsamp._jax.random import Key
 from jaxsamp.core.arrays import as_floats, leading_size
-from jaxsamp.core.trees import PyTree, first_row, select
+from jaxsamp.core.trees import PyTree, select
 from jaxsamp.filtering.monitor import Monitor
 from jaxsamp.filtering.observations import Row
 from jaxsamp.filtering.settings import Filter
@@ -95,8 +95,7 @@ def smooth_with_lag(
     """The filter's monitored run, and the bands of each row given the `lag` rows after it too."""
     length = leading_size(rows, "observations")
     lag, model = min(lag, length - 1), settings.at(params)
-    initial_key, noise = engine.draw_noise(key, 0, length)
-    cloud = model.start(initial_key, first_row(rows.inputs))
+    cloud, noise = model.launch(key, rows)
     collectors = {"monitor": Monitor(model), "trail": _Trail(lag)}
     run = engine.run(model, settings.in_order().resampling, cloud, rows, noise, collectors)
     last = jax.vmap(functools.partial(_bands, run.last.weights), 1)(*run.carries["trail"])

@@ -30,8 +30,7 @@ def smooth_exactly(
 ) -> tuple[engine.Run, Path, PyTree, PyTree]:
     """The filter's monitored run, paths with axes (row, path, ...), and their mean and variance."""
     length = leading_size(rows, "observations")
-    initial_key, unused = engine.draw_noise(key, 0, length)
-    cloud, never = model.start(initial_key, first_row(rows.inputs)), as_resampling("systematic", 0)
+    (cloud, unused), never = model.launch(key, rows), as_resampling("systematic", 0)
     watch = {"monitor": Monitor(model)}
     run = engine.run(model, never._replace(in_order=True), cloud, rows, unused, watch)
     first, row = first_row(cloud.particles), first_row(rows)

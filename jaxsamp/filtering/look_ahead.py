@@ -172,8 +172,7 @@ def _trial(
 
     def run(on: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         model, rows = twisted(plain, smoother, twist, on)
-        initial_key, noise = engine.draw_noise(derive(key, on), 0, len(active))
-        cloud = model.start(initial_key, first_row(rows.inputs))
+        cloud, noise = model.launch(derive(key, on), rows)
         audit = {"audit": _Audit(model, levels)}
         run = engine.run(
             model, resampling._replace(in_order=True), cloud, rows, noise, audit, active

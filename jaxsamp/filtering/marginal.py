@@ -10,7 +10,7 @@ from jaxsamp.core.struct import static
 from jaxsamp.core.trees import PyTree, named_leaves
 from jaxsamp.distributions import Custom, tree
 from jaxsamp.distributions.gaussian import Coordinates, by_leaf, joint
-from jaxsamp.filtering.model import StateSpaceModel, as_problem
+from jaxsamp.filtering.model import StateSpaceModel, require_model
 
 
 class NotLinearGaussian(ValueError):
@@ -55,7 +55,7 @@ def marginalize(model: StateSpaceModel, parts: str | Sequence[str] | None = None
         model: the model.
         parts: the names of parts of a dict state. By default, all of the state.
     """
-    as_problem(model, None, [0], None)
+    require_model(model)
     names = [parts] if isinstance(parts, str) else parts
     if names is not None and not (isinstance(names, list | tuple | set) and names):
         raise TypeError(f'parts must name some of the state, as in ["level"], and got {parts!r}.')

@@ -85,12 +85,17 @@ def simulate(
     return _simulate(key, model, params, inputs, num_steps=num_steps)
 
 
+def require_model(model: Any) -> None:
+    """Raise unless this is a state-space model."""
+    if not isinstance(model, StateSpaceModel):
+        raise TypeError(f"model must be a StateSpaceModel, and got {type(model).__name__}.")
+
+
 def as_problem(
     model: Any, params: PyTree, observations: PyTree, inputs: PyTree
 ) -> tuple[PyTree, PyTree, PyTree]:
     """The parameters, observations and inputs as arrays, checked against each other."""
-    if not isinstance(model, StateSpaceModel):
-        raise TypeError(f"model must be a StateSpaceModel, and got {type(model).__name__}.")
+    require_model(model)
     observations, inputs = as_series(observations, inputs)
     return as_arrays(params, "params"), observations, inputs
 

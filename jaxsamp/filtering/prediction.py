@@ -326,8 +326,7 @@ def _one_step_ahead(
     def predict() -> Predictions:
         model, rows = settings.at(params), prepare(observations, inputs)
         length = leading_size(observations, "observations")
-        initial_key, noise = engine.draw_noise(key, 0, length)
-        cloud = model.start(initial_key, first_row(inputs))
+        cloud, noise = model.launch(key, rows)
         collectors = {"monitor": Monitor(model), "ahead": _Predictor(key, model, levels)}
         run = engine.run(model, settings.resampling, cloud, rows, noise, collectors)
         found, statuses = run.rows["ahead"]

@@ -204,7 +204,7 @@ def _choose_fit(
         params = space.constrain(free)
         own, inputs = panel.own(params, 0), first_row(panel.series(0)[1])
         moves = model.transition(own, tree.sample(key, model.initial(own)), inputs)
-        is_smooth.append(all(map(_is_smooth, tree.split(moves)[0])))
+        is_smooth.append(all(map(tree.is_pathwise, tree.split(moves)[0])))
         return panel.estimate(key, as_filter(model, 2), params)[0]
 
     try:
@@ -212,10 +212,6 @@ def _choose_fit(
     except ValueError:  # the gradient is refused, and any other mistake is raised again by the fit
         return iterated_filtering
     return maximize_likelihood if all(is_smooth) else iterated_filtering
-
-
-def _is_smooth(part: Any) -> bool:
-    return not tree.is_distribution(part) or bool(getattr(part, "has_rsample", False))
 
 
 def _smooth(xs: np.ndarray, ys: np.ndarray, noise: float) -> Curve:

@@ -13,7 +13,7 @@ from jaxsamp._jax.compiled import compiled
 from jaxsamp._jax.indexing import take
 from jaxsamp._jax.random import Key, derive
 from jaxsamp.core.arrays import as_arrays, leading_size
-from jaxsamp.core.trees import PyTree, first_row, select, shapes
+from jaxsamp.core.trees import PyTree, select, shapes
 from jaxsamp.distributions import tree
 from jaxsamp.filtering.model import StateSpaceModel, as_problem, as_state
 from jaxsamp.filtering.observations import Row, prepare
@@ -145,8 +145,7 @@ class _FilterTuner(Tuner):
 
     def _filter(self, key: Key, proposal: Any, rows: Row, **collectors: Any) -> Any:
         model = self.settings._replace(proposal=proposal).at(self.model_params)
-        initial_key, noise = engine.draw_noise(key, 0, leading_size(rows, "observations"))
-        cloud = model.start(initial_key, first_row(rows.inputs))
+        cloud, noise = model.launch(key, rows)
         collectors["ess"] = ESS
         return engine.run(model, self.settings.resampling, cloud, rows, noise, collectors)
 
