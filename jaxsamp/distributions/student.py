@@ -40,10 +40,11 @@ class StudentT(Builtin):
         capped = jnp.minimum(df, 1e20)  # whose reciprocal is in range
         height += (capped * jnp.log1p(1 / capped) - 1) / 2 - LOG_ROOT_TWO_PI - jnp.log(self.scale)
 
-        unit = shrinking(jnp.abs(x - self.loc))
-        gap = jnp.abs(x * unit - self.loc * unit)
-        is_far = gap / self.scale > 1e9 * jnp.sqrt(df)  # where the square might overflow
-        near = jnp.log1p(jnp.square(jnp.where(is_far, 0, gap) / self.scale / jnp.sqrt(df) / unit))
+        unit = shrinking(jnp.maximum(jnp.abs(x - self.loc), self.scale))
+        gap, scale = jnp.abs(x * unit - self.loc * unit), self.scale * unit
+        is_far = gap > 1e9 * jnp.sqrt(df) * scale  # where the square might overflow
+        ratio = jnp.where(is_far, 0, gap) / jnp.where(is_far, 1, scale)
+        near = jnp.log1p(jnp.square(ratio / jnp.sqrt(df)))
         log_gap = jnp.log(jnp.where(is_far, gap, 1)) - jnp.log(unit)
         fall = jnp.where(is_far, 2 * (log_gap - jnp.log(self.scale)) - jnp.log(df), near)
         return guard(height - (df + 1) / 2 * fall, x, True, self._valid())
