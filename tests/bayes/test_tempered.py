@@ -66,6 +66,7 @@ def test_pumps_with_a_joint_prior(reference):
     assert_stated(*mean, 0.69717, error=0.004)
 
 
+@pytest.mark.slow
 def test_whole_numbers_fixed_values_cut_priors_and_draws_that_underflow():
     ys, odds = np.array([1.5, -0.4, 2.2, 0.7]), np.array([0.5, 0.3, 0.2])
     prior = {"k": Categorical(odds), "half": Normal(), "precision": Gamma(0.01, 0.01), "sd": 0.7}

@@ -112,6 +112,7 @@ OPTIONS = {"quick_compile", "wide_vectors"}
 
 
 @pytest.mark.parametrize("runs, size", [(1, 2**16), (2**15, 2)])
+@pytest.mark.slow
 def test_masked_attempts_leave_no_draw_behind(runs, size):
     """Runs that share a key are rejected together, and overflow the room for what is left."""
 

@@ -238,6 +238,7 @@ def test_a_jump_in_the_state_takes_score_terms_whatever_the_noise(name):
 
 
 @pytest.mark.parametrize("as_vector", [False, True])
+@pytest.mark.slow
 def test_a_part_with_no_noise_keeps_its_derivative_beside_a_jump(as_vector):
     def transition(p, x, u):
         loc = jnp.array([p, p * x[0]])

@@ -102,6 +102,7 @@ def counts_exact(sd):
     return on_grid(points, lambda x: pdf(x, 0, 3), lambda *_: moves, fits)
 
 
+@pytest.mark.slow
 def test_raw_counts_have_the_right_value_error_and_score():
     def one(key):
         def run(sd):
@@ -208,6 +209,7 @@ def test_a_narrow_state_with_wide_data(observation, x64, key):
     assert found.states.dtype == np.float32
 
 
+@pytest.mark.slow
 def test_failures_keep_their_cause_and_row():
     model = js.StateSpaceModel(
         linear.initial, linear.transition, lambda p, x, u: Poisson(jnp.exp(x))

@@ -276,6 +276,7 @@ def test_paths_of_a_marginalised_model_match_enumeration(key):
 
 
 @pytest.mark.parametrize("reading", [jnp.tanh, lambda x: jnp.where(x > 0, 1.0, -1.0)])
+@pytest.mark.slow
 def test_a_sampled_part_that_the_linear_part_drives(reading):
     """A place that is seen in a nonlinear way, and a speed that is integrated out."""
     model = js.StateSpaceModel(

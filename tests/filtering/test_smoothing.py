@@ -68,6 +68,7 @@ def test_nile(gaps, mean, sd):
     assert runs.num_distinct[0, 0] > 300
 
 
+@pytest.mark.slow
 def test_a_lag_with_no_noise():
     model = js.StateSpaceModel(
         lambda p: (Normal(), Normal()),
@@ -107,6 +108,7 @@ def test_a_lag_keeps_no_particles_of_older_rows(key):
     assert memory(2000) - memory(1000) < 1000 * 10_000 / 20
 
 
+@pytest.mark.slow
 def test_a_lag_takes_counts_and_parts_that_never_differ(key):
     model = js.StateSpaceModel(
         lambda p: {"on": Bernoulli(0.5), "time": 0.0},
@@ -158,6 +160,7 @@ def test_failures(key):
     assert np.isnan(run.states).all()
 
 
+@pytest.mark.slow
 def test_a_single_path_is_unbiased():
     model = wrapped(linear, "transition")
 

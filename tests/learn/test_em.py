@@ -185,6 +185,7 @@ def test_one_parameter_and_one_latent_variable(key):
     assert_maximum(fit, 24**0.5, [25 / 48**0.5])
 
 
+@pytest.mark.slow
 def test_a_frame_leaves_no_missing_information_in_a_normal_model_and_stops_at_an_edge():
     def log_density(step, z):
         factor = jnp.array([[jnp.exp(step[0]), 0], [0.5 + step[1], 1]])

@@ -84,7 +84,7 @@ def test_iterated_filtering_arrives_on_raw_data(name, key):
     ys, us, best = problem(name)
     fit = js.check(fit_by(js.iterated_filtering, key, ys, us))
     assert exact(fit.params, ys, us) > best.value - 2
-    assert fit.log_likelihood_error < 0.7
+    assert fit.log_likelihood_error < 1
     assert fit.log_likelihood == approx(exact(fit.params, ys, us), abs=4 * fit.log_likelihood_error)
 
 

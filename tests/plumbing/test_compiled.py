@@ -214,6 +214,7 @@ def outer_day(x, _):
         lambda x: jax.checkpoint(add_centre)(x),
     ],
 )
+@pytest.mark.slow
 def test_a_named_function_that_jax_remembers_is_traced_again(advance, key, monkeypatch):
     run = filter_mean(lambda x: Custom(lambda key: advance(x)))
     jax.eval_shape(advance, np.float32(0))
