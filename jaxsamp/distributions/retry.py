@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxsamp._device import tricks
-from jaxsamp._device.fusion import cache_blocked, flattened
+from jaxsamp._device.fusion import cache_blocked, flattened, materialize
 from jaxsamp._jax.indexing import put, take, true_indices
 from jaxsamp._jax.random import Key, Shape, key_words, positions, uniform_pair
 
@@ -33,9 +33,12 @@ Attempt = Callable[..., tuple[jax.Array, jax.Array]]
 def elementwise(sampler: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Make `(key, shape, *params) -> draws` of `sampler(stream, *params)`, which takes vectors."""
 
-    @flattened
-    def flat(*vectors: jax.Array) -> jax.Array:
-        return cache_blocked(lambda a, b, index, *params: sampler((a, b, index), *params), *vectors)
+    def piece(*vectors: jax.Array) -> jax.Array:
+        # Each kernel that fused with the broadcasts behind these would be left scalar.
+        a, b, index, *params = materialize(*vectors)
+        return sampler((a, b, index), *params)
+
+    flat = flattened(functools.partial(cache_blocked, piece))
 
     def sample(key: Key, shape: Shape, *params: jax.Array) -> jax.Array:
         return flat(*key_words(key), positions(shape), *params)

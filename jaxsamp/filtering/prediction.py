@@ -293,7 +293,9 @@ class _Predictor(engine.Collector):
         before = step.selection.log_weights
         causes = {Status.INVALID_DRAW: jax.vmap(is_invalid)(draws)}
         weights = normalize(reweigh(before, flag_invalid(jnp.zeros_like(before), causes)))
-        draws, levels = promote(draws), jnp.array(self.levels)
+        levels = jnp.array(self.levels)
+        quantiles = jax.tree.map(lambda x: rough_quantiles(weights, x, levels), draws)
+        draws = promote(draws)
 
         def pit(key: Key, x: jax.Array, y: jax.Array) -> jax.Array:
             # The row counts as one more draw, which keeps it off 0 and 1 as a rank would.
@@ -307,7 +309,7 @@ class _Predictor(engine.Collector):
         found = {
             "mean": mean,
             "variance": variance,
-            "quantiles": jax.tree.map(lambda x: rough_quantiles(weights, x, levels), draws),
+            "quantiles": quantiles,
             "pit": jax.tree.map(lambda x, y: pit(next(keys), x, y), draws, row.observation),
         }
         return count + 1, (found, weights.status)

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp.core.trees import select
+from jaxsamp.core.arrays import promote
+from jaxsamp.core.trees import is_float, select
 from jaxsamp.weights.logspace import Weights
 
 # The share of a level's Monte Carlo error that the search may leave.
@@ -29,8 +30,9 @@ class _Bracket(NamedTuple):
 def rough_quantiles(weights: Weights, values: jax.Array, levels: jax.Array) -> jax.Array:
     """A sample at each level, to well within its Monte Carlo error, as (level, ...).
 
-    `values` are floats, with the samples on their leading axis. Levels lie inside (0, 1).
+    `values` have the samples on their leading axis. Levels lie inside (0, 1).
     """
+    spacing, values = 0 if is_float(values) else 1, promote(values)
     top, mass = jnp.finfo(values.dtype).max, weights.normalized
     samples = jnp.moveaxis(jnp.clip(values, -top, top), 0, -1)
     levels = levels.astype(mass.dtype).reshape(-1, *(1,) * (values.ndim - 1))
@@ -53,7 +55,7 @@ def rough_quantiles(weights: Weights, values: jax.Array, levels: jax.Array) -> j
             done, old = turn
             low, high = jnp.maximum(old.floor, least), jnp.minimum(old.ceiling, most)
             middle = low / 2 + high / 2
-            middle = jnp.where(middle < high, middle, low)
+            middle = jnp.where(middle < high, jnp.floor(middle) if spacing else middle, low)
             found = jnp.where(samples <= middle[..., None], mass, 0).sum(-1)
             lower = old._replace(ceiling=middle, up_to=found)
             upper = old._replace(floor=middle, below=found)
@@ -61,7 +63,9 @@ def rough_quantiles(weights: Weights, values: jax.Array, levels: jax.Array) -> j
             return done + 1, select(is_lower, lower, upper)
 
         def goes_on(turn: tuple[int, _Bracket]) -> jax.Array:
-            return (turn[0] < _HALVINGS) & is_heavy(turn[1]).any()
+            done, old = turn
+            width = jnp.minimum(old.ceiling, most) - jnp.maximum(old.floor, least - spacing)
+            return (done == 0) | (done < _HALVINGS) & (is_heavy(old) & (width > spacing)).any()
 
         bracket = lax.while_loop(goes_on, halve, (0, bracket))[1]
         return count + 1, bracket, *ends(bracket)

@@ -145,6 +145,14 @@ def test_the_pit_of_small_counts_is_uniform_and_independent_under_the_true_model
     assert (upper == upper.round()).all() and up_to.min() > 0.9 and below.max() < 0.985
 
 
+def test_rough_quantiles_of_counts_are_those_of_the_sorted_sample():
+    values = np.random.default_rng(0).poisson([0.1, 3, 40], (4001, 3)) + np.array([0, -5, 10**7])
+    found = jax.jit(rough_quantiles)(normalize(jnp.zeros(4001)), values, LEVELS)
+    slack = 0.2 * np.sqrt(LEVELS * (1 - LEVELS) / 4001)
+    low, high = (np.quantile(values, LEVELS + s, 0, method="inverted_cdf") for s in (-slack, slack))
+    assert np.all((low <= found) & (found <= high))
+
+
 def test_rough_quantiles_survive_ties_long_tails_and_dead_samples():
     rng = np.random.default_rng(0)
     size, z = 4000, rng.normal(size=4000)
