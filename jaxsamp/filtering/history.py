@@ -45,7 +45,6 @@ def run_history(
 ) -> engine.Run:
     """A run whose `rows["history"]` are its generations. Given a `reference`, conditional SMC."""
     length = leading_size(rows, "observations")
-    initial_key, noise = engine.draw_noise(key, 0, length)
     model, rows = settings.sampling_all(params, rows).for_rows(
         key, params, rows, jnp.ones(length, bool)
     )
@@ -58,7 +57,7 @@ def run_history(
     collectors: dict[str, engine.Collector] = {"history": EachStep(generation)}
     if monitored:
         collectors["monitor"], settings = Monitor(model), settings.in_order()
-    cloud = model.start(initial_key, first_row(rows.inputs))
+    cloud, noise = model.launch(key, rows)
     if reference is None:
         run = engine.run(model, settings.resampling, cloud, rows, noise, collectors)
         return run._replace(last=Cloud(model.states(run.last.particles), run.last.weights))
