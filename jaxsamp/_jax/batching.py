@@ -23,7 +23,7 @@ from jaxsamp._jax.retracing import trace_afresh
 from jaxsamp._jax.settings import user_settings
 from jaxsamp.core.arrays import as_count, as_rows, leading_size
 from jaxsamp.core.resolution import require_resolved_floats
-from jaxsamp.core.trees import PyTree, describe_row, is_key
+from jaxsamp.core.trees import PyTree, describe_row, first_row, is_key
 
 # On a CPU, arrays of this many elements stay in cache and still hide the cost of each operation.
 _CPU_ELEMENTS = 16_384
@@ -89,7 +89,7 @@ def _map(
         rounds = math.ceil(num_runs / (limit * threads * num_devices))
         size = math.ceil(num_runs / (rounds * threads * num_devices))
         # Traced again as a batch, so that the rules of `vmap` are part of what is compared.
-        chunk = Program(jax.vmap(program, (None, 0)), captured, _rows_like(one_run, size))
+        chunk = Program(_batched(program, size), captured, _rows_like(one_run, size))
         inputs = chunk.take_captured(), captured, args
         if is_whole := size == num_runs and num_devices == 1 and not progress:
             run: Any = executable(chunk)
@@ -111,6 +111,14 @@ def _map(
             results = _store(results, devices.here(part), start, num_runs)
             bar.update(min(starts.step, num_runs - start))
     return results
+
+
+def _batched(program: Program, size: int) -> Callable[..., PyTree]:
+    def alone(captured: list[Any], args: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], program(captured, first_row(args)))
+
+    # One run needs no `vmap`, which takes as long as tracing did and turns branches into selections.
+    return alone if size == 1 else jax.vmap(program, (None, 0))
 
 
 def _rows_like(row: PyTree, count: int) -> PyTree:
