@@ -1,5 +1,6 @@
 """Steering XLA's fusion toward long flat vectors, which are all that it vectorises on a CPU."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -13,20 +14,26 @@ from jaxsamp.core.trees import PyTree, is_float
 _PIECE = 2**15
 
 
-def flattened(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+def flattened(fn: Callable[..., PyTree], *, batch_last: bool = False) -> Callable[..., PyTree]:
     """Apply an elementwise function of vectors to arrays that broadcast. It has no derivative.
 
-    Under `vmap` the function still sees flat vectors: those of the whole batch.
+    Under `vmap` the function still sees flat vectors: those of the whole batch. With `batch_last`,
+    a batch that is the longer axis goes last, which is where broadcasts are vectorised.
     """
 
     @jax.custom_batching.custom_vmap
     def whole(*arrays: jax.Array) -> PyTree:
-        results = fn(*(array.ravel() for array in arrays))
+        # Each kernel that fused with the broadcasts behind these would be left scalar.
+        results = fn(*(array.ravel() for array in materialize(*arrays)))
         return jax.tree.map(lambda x: x.reshape(arrays[0].shape), results)
 
     @whole.def_vmap
     def rule(size: int, batched: list[bool], *arrays: jax.Array) -> tuple[PyTree, PyTree]:
-        results = whole(*jnp.broadcast_arrays(*arrays))
+        wide = jnp.broadcast_arrays(*arrays)
+        is_longer = size > math.prod(wide[0].shape[1:])
+        axis = -1 if batch_last and is_longer and tricks.uses("batch_last") else 0
+        results = whole(*(jnp.moveaxis(x, 0, axis) for x in wide))
+        results = jax.tree.map(lambda x: jnp.moveaxis(x, axis, 0), results)
         return results, jax.tree.map(lambda _: True, results)
 
     return lambda *arrays: whole(*jnp.broadcast_arrays(*lax.stop_gradient(arrays)))

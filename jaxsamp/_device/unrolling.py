@@ -1,4 +1,4 @@
-"""Two steps for each turn of a loop, which spares an accelerator a copy of the whole carry."""
+"""Several steps for each turn of a loop, which spares an accelerator a copy of the whole carry."""
 
 from typing import Any
 

@@ -117,7 +117,7 @@ def _batched(program: Program, size: int) -> Callable[..., PyTree]:
     def alone(captured: list[Any], args: PyTree) -> PyTree:
         return jax.tree.map(lambda x: jnp.asarray(x)[None], program(captured, first_row(args)))
 
-    # One run needs no `vmap`, which takes as long as tracing did and turns branches into selections.
+    # One run needs no `vmap`, which takes as long as the tracing did.
     return alone if size == 1 else jax.vmap(program, (None, 0))
 
 

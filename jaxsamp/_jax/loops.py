@@ -16,8 +16,9 @@ from jaxsamp.core.trees import PyTree
 
 _PIECE_SECONDS = 0.5
 _TRACED_PIECES = 20
-# A step with more operations than this is not worth compiling several times over.
-_LIGHT = 1000
+# A step with more operations than the first is not worth compiling several times over. All its
+# copies together may have the second.
+_LIGHT, _UNROLLED = 1000, 8000
 _MASKED_TURNS = 4
 
 Advance = Callable[[PyTree, PyTree, Any, Any], tuple[PyTree, PyTree]]
@@ -72,10 +73,12 @@ def _iterate_traced(
     return lax.fori_loop(0, -(-num_steps // size), piece, (trace, state))
 
 
-def is_light(step: Callable[..., PyTree], *args: PyTree) -> bool:
-    """Whether a step is short and has no loop of its own, so that unrolling it may pay."""
+def copies_of(step: Callable[..., PyTree], *args: PyTree) -> int:
+    """How far to unroll a loop over this step: not at all if it is long or holds a loop."""
+    if not tricks.uses("unroll"):
+        return 1
     depths = [depth for _, depth in Program(step, *args).equations()]
-    return len(depths) <= _LIGHT and not any(depths)
+    return 1 if len(depths) > _LIGHT or any(depths) else _UNROLLED // max(len(depths), 1)
 
 
 @jax.custom_batching.custom_vmap
@@ -110,3 +113,11 @@ def if_any(flag: Any, work: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
     if not tricks.uses("skip_idle_work"):
         return work()
     return lax.cond(any_in_batch(flag), work, lambda: otherwise)
+
+
+def update_if_any(flag: jax.Array, update: Callable[[PyTree], PyTree], value: PyTree) -> PyTree:
+    """`update(value)`, which changes nothing unless `flag` holds, and so may then be skipped."""
+    if not tricks.uses("skip_idle_work"):
+        return update(value)
+    # A loop of one turn or none works in place, where a branch would copy.
+    return lax.fori_loop(0, any_in_batch(flag).astype(int), lambda _, x: update(x), value)

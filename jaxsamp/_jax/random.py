@@ -145,7 +145,9 @@ def uniform(key: Key, shape: Shape = (), dtype: Any = float) -> jax.Array:
 
 def normal(key: Key, shape: Shape = (), dtype: Any = float) -> jax.Array:
     """Standard normal draws."""
-    return _fill(key, shape, dtype, _normal_pair)
+    if math.prod(shape) == 1:  # with one of a pair unused, XLA would leave `materialize` scalar
+        return _fill(key, shape, dtype, _normal_pair)
+    return _fill(key, shape, dtype, lambda u, v: materialize(*_normal_pair(u, v)))
 
 
 def integers(key: Key, shape: Shape, limit: Any) -> jax.Array:
@@ -166,7 +168,7 @@ def _normal_pair(u: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
     """Two independent standard normals from two uniforms, by way of half the angle."""
     radius = jnp.sqrt(-2 * jnp.log(u))
     sin, cos = sin_and_cos(math.pi * (v - 0.5))
-    return materialize(radius * (cos - sin) * (cos + sin), radius * 2 * sin * cos)
+    return radius * (cos - sin) * (cos + sin), radius * 2 * sin * cos
 
 
 def _fill(key: Key, shape: Shape, dtype: Any, transform: Callable[..., Any]) -> jax.Array:
@@ -183,8 +185,7 @@ def _fill(key: Key, shape: Shape, dtype: Any, transform: Callable[..., Any]) -> 
         return jnp.where(index < half, first, second)
     given = *key_words(key), lax.iota(jnp.uint32, half)
     if 2 < size < _SHORT and tricks.uses("flat_short_noise"):
-        # Fused with the hash, the broadcasts would leave it scalar.
-        halves = flattened(pairs)(*materialize(*jnp.broadcast_arrays(*given)))
+        halves = flattened(pairs)(*given)
     else:
         halves = pairs(*given)
     # Joined as rows, the halves are not fused into a gather that follows, which would be scalar.

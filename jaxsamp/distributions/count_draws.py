@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp._device import tricks
+from jaxsamp._device.fusion import materialize
 from jaxsamp.distributions.retry import Stream, elementwise, uniforms, until_accepted
 from jaxsamp.distributions.saddle import log_binomial, log_poisson
 
@@ -57,7 +58,7 @@ def _invert(stream: Stream, log_zero: jax.Array, ratio: Callable[[Any], jax.Arra
             mass *= ratio(k)
             counts += going(mass, excess)
             excess -= mass
-        return k, mass, excess, counts
+        return k, *materialize(mass, excess, counts)
 
     excess = above - uniforms(stream, 0, above.dtype)[0]
     start = (jnp.zeros((), above.dtype), jnp.exp(log_zero), excess, jnp.zeros(above.shape, int))

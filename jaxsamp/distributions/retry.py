@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxsamp._device import tricks
-from jaxsamp._device.fusion import cache_blocked, flattened, materialize
+from jaxsamp._device.fusion import cache_blocked, flattened
 from jaxsamp._jax.indexing import put, take, true_indices
 from jaxsamp._jax.random import Key, Shape, key_words, positions, uniform_pair
 
@@ -33,12 +33,10 @@ Attempt = Callable[..., tuple[jax.Array, jax.Array]]
 def elementwise(sampler: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Make `(key, shape, *params) -> draws` of `sampler(stream, *params)`, which takes vectors."""
 
-    def piece(*vectors: jax.Array) -> jax.Array:
-        # Each kernel that fused with the broadcasts behind these would be left scalar.
-        a, b, index, *params = materialize(*vectors)
+    def piece(a: jax.Array, b: jax.Array, index: jax.Array, *params: jax.Array) -> jax.Array:
         return sampler((a, b, index), *params)
 
-    flat = flattened(functools.partial(cache_blocked, piece))
+    flat = flattened(functools.partial(cache_blocked, piece), batch_last=True)
 
     def sample(key: Key, shape: Shape, *params: jax.Array) -> jax.Array:
         return flat(*key_words(key), positions(shape), *params)
@@ -90,9 +88,13 @@ def until_accepted(
             values = on_the_rest(functools.partial(at_once, range(first, _AT_ONCE)), values)
         return in_turn(first, 0, whole, values)[1]
 
-    count, values = in_turn(0, few, whole, values)
     if not few:
-        return values
+        return in_turn(0, 0, whole, values)[1]
+    # XLA would set the attempts up ahead of the loop, even if it took no turn.
+    is_crowded = (values == _PENDING).sum() > few
+    count, values = lax.cond(
+        is_crowded, functools.partial(in_turn, 0, few, whole), lambda x: (0, x), values
+    )
     finish = functools.partial(on_the_rest, lambda *rest: in_turn(count, 0, *rest)[1])
     return lax.cond((values == _PENDING).any(), finish, lambda x: x, values)
 

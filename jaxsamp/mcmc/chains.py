@@ -1,6 +1,7 @@
 """Running a batch of chains."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,13 +18,14 @@ from jaxsamp._jax.random import Key, as_key, derive, split_key
 from jaxsamp._jax.user_code import as_optional_function
 from jaxsamp.core.arrays import as_count, as_rows, leading_size
 from jaxsamp.core.resolution import require_resolved_floats
-from jaxsamp.core.trees import PyTree, invalid_value, only_where
+from jaxsamp.core.trees import PyTree, only_where
 from jaxsamp.distributions import tree
 from jaxsamp.mcmc.batch import chain_axes, each_chain, has_tuning, resume_chains, start_chains
 from jaxsamp.mcmc.foreign import as_kernel
 from jaxsamp.mcmc.kernel import NO_GRADIENT, Kernel, State, Totals
 from jaxsamp.mcmc.result import Chains, ChainsState, conclude
 
+_LANES = 8
 _ONE_EACH = "With per_chain=True, give every variable a row for each chain."
 
 
@@ -110,11 +112,15 @@ class _Plan(NamedTuple):
 
     @property
     def num_blocks(self) -> int:
-        return -(-self.num_steps // self.max_block)
+        return -(-self.num_steps // self.block)
 
     @property
     def block(self) -> int:
-        return -(-self.num_steps // self.num_blocks)
+        """The steps in a block. One that divides the run needs no mask, and is stored faster."""
+        even = math.ceil(self.num_steps / math.ceil(self.num_steps / self.max_block))
+        # Noise is vectorised along a block, which should fill its vectors.
+        sizes = (n for n in range(even, (even - 1) // 2, -1) if n % _LANES <= 1)
+        return next((n for n in sizes if self.num_steps % n == 0), even)
 
 
 class _Tally(NamedTuple):
@@ -141,9 +147,7 @@ def _begin(
 
     draws, totals, moved = jax.eval_shape(lambda: each_chain(one, keys, states)[1])
     shape = plan.num_chains, plan.num_samples
-    samples = jax.tree.map(
-        lambda x: jnp.full(shape + x.shape[2:], invalid_value(x.dtype), x.dtype), draws
-    )
+    samples = jax.tree.map(lambda x: jnp.zeros(shape + x.shape[2:], x.dtype), draws)
     return samples, _Tally(states, first, *jax.tree.map(jnp.zeros_like, (totals, moved)))
 
 
@@ -235,8 +239,14 @@ def _take_steps(
         states, (draws, *news) = each_chain(
             one, derive(key, numbers, families[:, None]), tally.states
         )
-        rows = jnp.where(kept < num_live, (done + kept) // plan.thin, plan.num_samples)
-        samples = jax.tree.map(lambda a, b: a.at[:, rows].set(b, mode="drop"), samples, draws)
+
+        def store(whole: jax.Array, part: jax.Array) -> jax.Array:
+            if is_even and plan.thin == 1:  # the first block writes over what warm-up leaves
+                return lax.dynamic_update_slice_in_dim(whole, part, jnp.maximum(done, 0), 1)
+            rows = jnp.where(kept < num_live, (done + kept) // plan.thin, plan.num_samples)
+            return whole.at[:, rows].set(part, mode="drop")
+
+        samples = jax.tree.map(store, samples, draws)
         return samples, _Tally(states, tally.first_step, *jax.tree.map(jnp.add, [*tally[2:]], news))
 
     def first_block(tick: jax.Array) -> jax.Array:

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsamp._device import tricks
+from jaxsamp._device import unrolling
 from jaxsamp._jax.compiled import compiled
-from jaxsamp._jax.loops import is_light
+from jaxsamp._jax.loops import copies_of
 from jaxsamp._jax.random import Key, as_key, clone_keys
 from jaxsamp._jax.vmap import with_fast_vmap
 from jaxsamp.core.arrays import as_arrays, as_scalar
@@ -22,7 +22,6 @@ NO_GRADIENT = (
 )
 MOST_INVALID = 0.01
 """The share of proposals that may have a density of NaN or +inf before a run fails."""
-_UNROLL = 8
 
 
 class Shared(Struct):
@@ -180,8 +179,8 @@ class Kernel(Struct):
 
         # Drawing a block's noise at once is far cheaper. An accelerator waits on each launch.
         noise = jax.vmap(self.noise, (0, None))(keys, state)
-        unrolls = tricks.uses("unroll") and is_light(self.move, describe_row(noise), state)
-        unroll = _UNROLL if unrolls else 1
+        unroll = min(copies_of(self.move, describe_row(noise), state), len(keys))
+        noise = unrolling.apart(noise)
         none, each = jnp.zeros((), jnp.int32), jnp.zeros(self.num_blocks(), jnp.int32)
         sums = Totals(none, none, none, each.astype(jnp.float32), each, each)
         rows = jnp.arange(len(keys)), noise

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxsamp._jax.loops import any_in_batch
+from jaxsamp._jax.loops import update_if_any
 from jaxsamp.core.status import Result, Status, brief, first_failure, require_one
 from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import PyTree, flatten, only_where, scalar_names
@@ -130,9 +129,7 @@ def conclude(
     invalid_share = (totals.num_invalid.sum(0) / jnp.maximum(totals.num_proposals.sum(0), 1)).max()
     num_invalid = totals.num_invalid.sum(1, jnp.int32)
     is_void = (invalid_share > MOST_INVALID) & (num_invalid > 0) & (before == 0)
-    # A loop of one turn or none works in place, where a branch would copy the draws.
-    turns = any_in_batch(is_void.any()).astype(int)
-    samples = lax.fori_loop(0, turns, lambda _, x: only_where(~is_void, x), samples)
+    samples = update_if_any(is_void.any(), lambda x: only_where(~is_void, x), samples)
     hard = first_failure({Status.INVALID_DENSITY: is_void}, before)
     sound = hard == 0
 

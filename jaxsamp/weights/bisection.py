@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._jax.loops import if_any
 from jaxsamp.core.arrays import promote
-from jaxsamp.core.trees import is_float, select
+from jaxsamp.core.trees import first_row, is_float, select
 from jaxsamp.weights.logspace import Weights
 
 # The share of a level's Monte Carlo error that the search may leave.
@@ -68,7 +69,13 @@ def rough_quantiles(weights: Weights, values: jax.Array, levels: jax.Array) -> j
             return (done == 0) | (done < _HALVINGS) & (is_heavy(old) & (width > spacing)).any()
 
         bracket = lax.while_loop(goes_on, halve, (0, bracket))[1]
-        return count + 1, bracket, *ends(bracket)
+        if not spacing:
+            return count + 1, bracket, *ends(bracket)
+        # A bracket that holds one whole number needs no search for its ends.
+        last = jnp.minimum(bracket.ceiling, most)
+        is_single = (last - jnp.maximum(bracket.floor, least - 1) == 1).all()
+        found = if_any(~is_single, lambda: ends(bracket), (last, last))
+        return count + 1, bracket, *found
 
     def is_open(state: tuple) -> jax.Array:
         count, bracket, least, most = state
@@ -77,5 +84,6 @@ def rough_quantiles(weights: Weights, values: jax.Array, levels: jax.Array) -> j
     shape = len(levels), *values.shape[1:]
     far, none = jnp.full(shape, jnp.inf, values.dtype), jnp.zeros(shape, mass.dtype)
     whole = _Bracket(-far, far, none, none + 1)
-    _, bracket, least, most = lax.while_loop(is_open, narrow, (0, whole, *ends(whole)))
+    extremes = (jnp.broadcast_to(x, shape) for x in ends(first_row(whole)))
+    _, bracket, least, most = lax.while_loop(is_open, narrow, (0, whole, *extremes))
     return jnp.where(levels - bracket.below < bracket.up_to - levels, least, most)

@@ -119,7 +119,7 @@ def test_only_a_light_kernel_is_unrolled(key):
             scans = equations(lambda: kernel.steps(keys(9), None, kernel.init(0.0)), "scan")
         return max(x.params["unroll"] for x in scans)
 
-    assert unrolling(js.metropolis(lambda x: -(x**2), step_size=1)) == 8
+    assert unrolling(js.metropolis(lambda x: -(x**2), step_size=1)) == 9
     assert unrolling(js.nuts(lambda x: -(x**2))) == 1
 
 
