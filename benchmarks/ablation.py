@@ -22,6 +22,7 @@ CASES = {
         "filter, 4 dimensions 128 x 1,024",
     ),
     "inline_threefry": (HEADLINE[0], "Metropolis, cheap 1,024 chains x 1,000"),
+    "lean_residuals": ("value and gradient 64 x 1,024",),
     "masked_turns": ("filter, measles 16 x 2,000", "slice, cheap 1,024 chains x 100"),
     "polynomial_sine": (HEADLINE[0], "Metropolis, cheap 1,024 chains x 1,000"),
     "quick_compile": (HEADLINE[0], "value and gradient 64 x 1,024", "filter, measles 1 x 2,000"),

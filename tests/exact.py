@@ -64,7 +64,8 @@ def keys(count, seed=0):
 
 @functools.cache
 def _key_data(seed, count):
-    return np.asarray(jax.random.key_data(jax.random.split(jax.random.key(seed), count)))
+    with jax.core.eval_context():
+        return np.asarray(jax.random.key_data(jax.random.split(jax.random.key(seed), count)))
 
 
 def forward(first, moves, likelihoods):

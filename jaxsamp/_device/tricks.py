@@ -26,6 +26,7 @@ ACCELERATOR = frozenset(
         "compact_retries",
         "flat_gather",
         "fused_noise",
+        "lean_residuals",
         "masked_turns",
         "online_logsumexp",
         "unroll",

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxsamp._device import residuals
+from jaxsamp._jax.loops import is_light
 from jaxsamp._jax.programs import Program, is_tracing
 from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.trees import PyTree, describe_row, is_float
@@ -110,14 +112,17 @@ def long_scan(
         return lambda args: scan(functools.partial(program, args[0]), *args[1:])
 
     def derivative(restrict: Any, primals: list[Any], tangents: list[Any]) -> Any:
-        return jax.jvp(restrict(by(_scan_in_blocks)), (primals,), (tangents,))
+        scan = functools.partial(_scan_in_blocks, unroll=unroll, is_cheap=is_light(program))
+        return jax.jvp(restrict(by(scan)), (primals,), (tangents,))
 
     return with_derivative(
         by(functools.partial(lax.scan, unroll=unroll)), derivative, (program.captured, carry, rows)
     )
 
 
-def _scan_in_blocks(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
+def _scan_in_blocks(
+    step: Callable[..., Any], carry: PyTree, rows: PyTree, unroll: int, is_cheap: bool
+) -> tuple[PyTree, PyTree]:
     length = leading_size(rows, "rows")
     root = math.isqrt(length)
     size = min(range(root // 2 + 1, root + 1), key=lambda size: (length % size > 0, -size))
@@ -130,7 +135,8 @@ def _scan_in_blocks(step: Callable[..., Any], carry: PyTree, rows: PyTree) -> tu
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, carry, row)[1])
         return lax.cond(slot < length, step, lambda carry, _: (carry, blank), carry, row)
 
-    block = jax.checkpoint(functools.partial(lax.scan, slot_step), prevent_cse=False)
+    body, unroll = (residuals.lean(slot_step), unroll) if is_cheap else (slot_step, 1)
+    block = jax.checkpoint(functools.partial(lax.scan, body, unroll=unroll), prevent_cse=False)
     carry, outputs = lax.scan(block, carry, slots)
     return carry, jax.tree.map(lambda x: x.reshape(slots.size, *x.shape[2:])[:length], outputs)
 

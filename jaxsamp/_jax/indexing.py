@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxsamp._device.gather import plain_gather
 from jaxsamp._device.prefix_sum import MAX_COUNT, prefix_sum, term_type
@@ -43,3 +44,13 @@ def take(tree: PyTree, indices: jax.Array) -> PyTree:
 def put(array: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
     """The array with rows replaced. An index past the end is ignored."""
     return array.at[indices].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def roll(vector: jax.Array, shift: jax.Array) -> jax.Array:
+    """`jnp.roll`, whose gradient is a roll the other way, where JAX's own is a scatter."""
+    return lax.custom_linear_solve(
+        lambda x: jnp.roll(x, -shift),
+        vector,
+        solve=lambda _, x: jnp.roll(x, shift),
+        transpose_solve=lambda _, x: jnp.roll(x, -shift),
+    )

@@ -73,12 +73,17 @@ def _iterate_traced(
     return lax.fori_loop(0, -(-num_steps // size), piece, (trace, state))
 
 
+def is_light(step: Program) -> bool:
+    """Whether a step is short and has no loop of its own, so that more copies of it may pay."""
+    depths = [depth for _, depth in step.equations()]
+    return len(depths) <= _LIGHT and not any(depths)
+
+
 def copies_of(step: Callable[..., PyTree], *args: PyTree) -> int:
-    """How far to unroll a loop over this step: not at all if it is long or holds a loop."""
-    if not tricks.uses("unroll"):
+    """How far to unroll a loop over this step."""
+    if not tricks.uses("unroll") or not is_light(program := Program(step, *args)):
         return 1
-    depths = [depth for _, depth in Program(step, *args).equations()]
-    return 1 if len(depths) > _LIGHT or any(depths) else _UNROLLED // max(len(depths), 1)
+    return _UNROLLED // (1 + sum(1 for _ in program.equations()))
 
 
 @jax.custom_batching.custom_vmap

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp._jax.gradients import differentiated_as, tangent_only
+from jaxsamp._jax.indexing import roll
 from jaxsamp._jax.random import Key, integers
 from jaxsamp._jax.vmap import fast_vmap
 from jaxsamp.core.matrices import whiten
@@ -95,7 +96,7 @@ def _scored(
     if adopted is None:
         return held, scores
     # Barker's move to another parent keeps the distribution of a parent given its child.
-    other = jnp.roll(jnp.where(adopted[1], parents[1] + adopted[0], -jnp.inf), shift)
+    other = roll(jnp.where(adopted[1], parents[1] + adopted[0], -jnp.inf), shift)
     gap = jnp.where(is_whole, other - parents[1] - scores, -jnp.inf)
     chance = lax.stop_gradient(jnp.where(gap < jnp.inf, jax.nn.sigmoid(gap), 0))
     return held, scores + chance * tangent_only(gap)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsamp._device.residuals import kept
 from jaxsamp._device.unrolling import own_zeros
 from jaxsamp._jax.gradients import tangent_only
 from jaxsamp._jax.indexing import owners, take
@@ -66,6 +67,7 @@ class Resampling(Struct):
             return owners(ends, size, own_zeros(weights.log_weights)), ends
 
         indices, ends = if_any(due, choose, unchanged)
+        indices = kept(indices)
         # A child keeps the derivative of its ancestor's weight (Ścibior and Wood, 2021).
         reset = tangent_only(take(own, indices)) - math.log(size)
         if log_twist is not None:

@@ -10,6 +10,7 @@ from jaxsamp._device import compiler, tricks
 from jaxsamp._device.gather import gather
 from jaxsamp._device.logsumexp import peak_and_sums
 from jaxsamp._device.prefix_sum import MAX_TERM, prefix_sum
+from jaxsamp._jax.indexing import roll
 from jaxsamp._jax.vmap import fast_vmap
 from jaxsamp.distributions import Binomial, Gamma, Normal, Uniform
 from tests.exact import assert_likelihood, assert_mean, assert_same, keys
@@ -38,6 +39,13 @@ def filters(key):
         return js.particle_filter(key, linear, 0.8, Y, inputs=U, num_particles=20).mean
 
     return jax.vmap(one)(keys(3))
+
+
+def scores(key):
+    def one(key, a):
+        return js.particle_filter(key, linear, a, Y, inputs=U, num_particles=20).log_likelihood
+
+    return jax.vmap(jax.grad(one, 1), (0, None))(keys(3), 0.8)
 
 
 def chains(key):
@@ -98,6 +106,7 @@ USES = {
     "unroll_short_axes": [products],
     "fused_noise": [noise, lambda key: Uniform().sample(key, 9)],
     "inline_threefry": [noise],
+    "lean_residuals": [scores],
     "masked_turns": [counts, slices, rejections],
     "materialize": [noise],
     "matmul_prefix_sum": [sums],
@@ -125,6 +134,14 @@ def test_masked_attempts_leave_no_draw_behind(runs, size):
     with tricks.only(tricks.ACCELERATOR):
         found = jax.jit(lambda keys: jax.lax.map(draws, keys))(keys(40))
     np.testing.assert_array_equal(found, jax.jit(lambda keys: jax.lax.map(draws, keys))(keys(40)))
+
+
+def test_a_roll_has_the_gradient_of_jaxs_own():
+    def slopes(fn):
+        weighed = jax.grad(lambda x, shift: fn(x * x, shift) @ jnp.arange(5.0))
+        return jax.vmap(weighed, (None, 0))(jnp.arange(1.0, 6), jnp.arange(5))
+
+    np.testing.assert_array_equal(slopes(roll), slopes(jnp.roll))
 
 
 def test_every_trick_is_tested():
