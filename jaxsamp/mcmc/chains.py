@@ -241,7 +241,9 @@ def _take_steps(
         )
 
         def store(whole: jax.Array, part: jax.Array) -> jax.Array:
-            if is_even and plan.thin == 1:  # the first block writes over what warm-up leaves
+            # A slice cannot take draws whose type names the user's mesh.
+            is_alike = jax.typeof(whole).sharding == jax.typeof(part).sharding
+            if is_even and plan.thin == 1 and is_alike:  # the first block overwrites warm-up's
                 return lax.dynamic_update_slice_in_dim(whole, part, jnp.maximum(done, 0), 1)
             rows = jnp.where(kept < num_live, (done + kept) // plan.thin, plan.num_samples)
             return whole.at[:, rows].set(part, mode="drop")

@@ -181,6 +181,8 @@ def test_two_devices_take_arrays_from_anywhere():
         scale = jnp.ones(2)
         tuned = js.metropolis(lambda x: -(scale * x**2).sum())
         js.run_chains(key, tuned, scale, num_samples=1, num_warmup=9)
+        loose = jax.sharding.auto_axes(one, out_sharding=P())
+        check(one, jax.jit(jax.vmap(loose))(jax.device_put(keys, P("i"))) + 1)
     layout = {"mesh": mesh, "in_specs": P("i"), "out_specs": P("i"), "check_vma": False}
     sharded = jax.device_put(keys, NamedSharding(mesh, P("i")))
     check(one, jax.jit(jax.shard_map(jax.vmap(one), **layout))(sharded) + 1)
