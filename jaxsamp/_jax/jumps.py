@@ -3,21 +3,19 @@
 import math
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
 
 from jaxsamp._device.jaxprs import bind, call, carried, interpret
-from jaxsamp._jax.programs import Program
+from jaxsamp._jax.programs import JAX_FOLDER, OUR_FOLDER, Program
 from jaxsamp.core.trees import PyTree, is_float, is_key
 
 _STEPS = (
     *("lt", "le", "gt", "ge", "sign", "bitcast_convert_type"),
     *("floor", "ceil", "round", "rem", "argmax", "argmin"),
 )
-_JAX, _LIBRARY = (str(Path(file).parent) for file in (jax.__file__, Path(__file__).parent))
 # These compare values to join the pieces of continuous functions, or to mark a support.
 _CONTINUOUS = re.compile(r"_src\W(nn|scipy|random|numpy\Wlinalg)\b|numpyro\Wdistributions")
 _CONTINUOUS_NAMES = ("_interp", "sinc", "hypot")
@@ -72,8 +70,8 @@ def _is_continuous(equation: Any) -> bool:
     for frame in getattr(equation.source_info.traceback, "frames", ()):
         if _CONTINUOUS.search(frame.file_name):
             return True
-        if not frame.file_name.startswith(_JAX):
-            is_ours = frame.file_name.startswith(_LIBRARY) and _is_step(equation)
+        if not frame.file_name.startswith(JAX_FOLDER):
+            is_ours = frame.file_name.startswith(OUR_FOLDER) and _is_step(equation)
             return is_ours or name in _CONTINUOUS_NAMES
     return False
 

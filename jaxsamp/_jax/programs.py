@@ -1,8 +1,10 @@
 """Traced programs: what they close over, and whether two are the same."""
 
 import functools
+import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -16,6 +18,9 @@ with jax.core.eval_context():
     _UNTRACED = core.get_opaque_trace_state()
 
 WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
+# Where an operation's source may be. Without the separator, the first would begin the second.
+JAX_FOLDER = f"{Path(jax.__file__).parent}{os.sep}"
+OUR_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 def is_tracing() -> bool:

@@ -3,18 +3,16 @@
 import functools
 import weakref
 from collections.abc import Hashable
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax.extend import core
 
 from jaxsamp._device.jaxprs import bind
-from jaxsamp._jax.programs import Program, content, describe_aval
+from jaxsamp._jax.programs import OUR_FOLDER, Program, content, describe_aval
 from jaxsamp.core.trees import is_float
 
 _RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "bwd"}
-_LIBRARY = str(Path(__file__).parent.parent)
 _DESCRIPTIONS: weakref.WeakKeyDictionary[Any, tuple[Hashable, ...]] = weakref.WeakKeyDictionary()
 
 
@@ -28,7 +26,7 @@ def _describe(jaxpr: Any) -> tuple[Hashable, ...]:
         found: list[Hashable] = []
         for equation in jaxpr.eqns:
             rule = equation.params.get(_RULES.get(equation.primitive.name))
-            if rule is not None and _LIBRARY not in rule.debug_info.func_src_info:
+            if rule is not None and OUR_FOLDER not in rule.debug_info.func_src_info:
                 found.append(_describe_rule(equation))
             for inner in core.jaxprs_in_params(equation.params):
                 found += _describe(inner)
