@@ -16,12 +16,13 @@ from jax.flatten_util import ravel_pytree
 
 from jaxsamp._jax.random import Key, fork, normal
 from jaxsamp.core.arrays import as_arrays
-from jaxsamp.core.matrices import apply, diagonal, inverse_root, whiten
+from jaxsamp.core.matrices import apply, inverse_root, product
 from jaxsamp.core.trees import PyTree, first_row, flatten, is_finite, select
-from jaxsamp.distributions import Custom, tree
+from jaxsamp.distributions import Custom, MultivariateNormal, tree
 from jaxsamp.distributions.factors import masked_factor
+from jaxsamp.distributions.gaussian import Gaussian, as_normal, noise_scales, to_noise
 from jaxsamp.filtering.model import StateSpaceModel
-from jaxsamp.filtering.observations import Row, componentwise, observation_log_prob, prepare
+from jaxsamp.filtering.observations import Row, observation_log_prob, prepare
 
 # The quadratic is fitted again this many times, at most this many sds further on each time.
 _REFITS, _STRIDE = 2, 3.0
@@ -83,61 +84,49 @@ def guide(model: StateSpaceModel, q: PyTree, p: PyTree, x: PyTree, u: PyTree, y:
     return Custom(sample, log_prob, has_rsample=True)
 
 
-def _kind(part: Any) -> str | None:
-    """Which of the two normal distributions a part is, ours or NumPyro's."""
-    name = type(part).__name__
-    return name if name in ("Normal", "MultivariateNormal") and hasattr(part, "loc") else None
+def _normals(distribution: PyTree) -> dict[int, Gaussian]:
+    """The normal parts, by their place among all the parts."""
+    found = map(as_normal, tree.split(distribution)[0])
+    return {i: part for i, part in enumerate(found) if part is not None}
 
 
 class _Noisy:
     """The normal parts of a transition, as a function of one vector of white noise."""
 
     def __init__(self, transition: PyTree) -> None:
-        parts, self.structure = tree.split(transition)
-        self.parts = list(map(componentwise, parts))
-        self.normals = {i: part for i, part in enumerate(self.parts) if _kind(part)}
-        zeros = {i: jnp.zeros_like(tree.describe(part)) for i, part in self.normals.items()}
-        self.zeros, self.unravel = ravel_pytree(zeros)
-        spreads = {
-            i: zeros[i] + (n.scale if _kind(n) == "Normal" else diagonal(n.scale_tril))
-            for i, n in self.normals.items()
-        }
-        self.live = ravel_pytree(spreads)[0] != 0
+        self.parts, self.structure = tree.split(transition)
+        self.normals = _normals(transition)
+        scales, self.unravel = ravel_pytree({i: noise_scales(x) for i, x in self.normals.items()})
+        self.zeros, self.live = jnp.zeros_like(scales), scales != 0
 
     def state(self, z: jax.Array, others: PyTree) -> PyTree:
         values = self.structure.flatten_up_to(others)
         for i, noise in self.unravel(z).items():
-            part = self.normals[i]
-            values[i] = part.loc + (
-                part.scale * noise if _kind(part) == "Normal" else apply(part.scale_tril, noise)
-            )
+            values[i] = self.normals[i].from_noise(noise)
         return self.structure.unflatten(values)
 
     def noise(self, state: PyTree) -> jax.Array:
         values = self.structure.flatten_up_to(state)
-        noise = {i: _whiten(part, values[i] - part.loc, None) for i, part in self.normals.items()}
-        return flatten(noise)
+        return flatten([to_noise(part, values[i]) for i, part in self.normals.items()])
 
 
-def _whiten(part: Any, gap: jax.Array, seen: jax.Array | None) -> jax.Array:
+def _whiten(part: Gaussian, gap: jax.Array, seen: jax.Array) -> jax.Array:
     """A gap from a normal part's mean in units of its noise, with zero for what is not seen."""
-    gap = gap if seen is None else jnp.where(seen, gap, 0)
-    if _kind(part) == "Normal":
-        return gap / jnp.where(part.scale == 0, jnp.inf, part.scale)
-    return whiten(part.scale_tril if seen is None else masked_factor(part.scale_tril, seen), gap)
+    if isinstance(part, MultivariateNormal):
+        part = part._replace(scale_tril=masked_factor(part.scale_tril, seen))
+    return to_noise(part._replace(loc=0), jnp.where(seen, gap, 0))
 
 
 def _quadratic(observation: Any, row: Row, point: jax.Array) -> tuple[jax.Array, jax.Array]:
     """b and C such that the observation's log density is near b z - z C z / 2 about `point`."""
-    parts, structure = tree.split(observation(point))
-    parts = list(map(componentwise, parts))
+    here = observation(point)
+    (parts, structure), normals = tree.split(here), _normals(here)
     values, seen = structure.flatten_up_to(row.values), structure.flatten_up_to(row.seen)
-    normals = [i for i, part in enumerate(parts) if _kind(part)]
     rest = [i for i in range(len(parts)) if i not in normals]
 
     def residuals(z: jax.Array) -> jax.Array:
-        moved = list(map(componentwise, tree.split(observation(z))[0]))
-        return flatten([_whiten(parts[i], values[i] - moved[i].loc, seen[i]) for i in normals])
+        moved = _normals(observation(z))
+        return flatten([_whiten(normals[i], values[i] - moved[i].loc, seen[i]) for i in normals])
 
     def log_fit(z: jax.Array) -> jax.Array:
         moved = tree.split(observation(z))[0]
@@ -162,7 +151,7 @@ def _positive_part(matrix: jax.Array) -> jax.Array:
     if len(matrix) == 1:
         return jnp.maximum(matrix, 0)
     values, vectors = jnp.linalg.eigh(matrix)
-    return jnp.matmul(vectors * jnp.maximum(values, 0), vectors.T, precision="highest")
+    return product(vectors * jnp.maximum(values, 0), vectors.T)
 
 
 def _posterior(pull: jax.Array, curvature: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
