@@ -13,7 +13,7 @@ from jax.scipy.special import ndtri
 from jaxsamp.core.arrays import as_count, as_rows
 from jaxsamp.core.extras import require
 from jaxsamp.core.status import Status, check, hard_failure, require_one
-from jaxsamp.core.trees import PyTree, first_row, flatten, scalar_names, where_invalid
+from jaxsamp.core.trees import PyTree, first_row, flatten, scalar_names, with_nans
 from jaxsamp.weights.sample import WeightedSample
 
 __all__ = [
@@ -160,7 +160,7 @@ def pit_autocorrelation(
 
 
 def simulations(
-    runs: Any,
+    result: Any,
     observations: PyTree,
     *,
     component: Pick | None = None,
@@ -171,16 +171,16 @@ def simulations(
     """Simulated series behind the data, which should look like one of them.
 
     Args:
-        runs: a result of `simulate`, or a batch of them from `map_runs`.
+        result: from `simulate`, or a batch of them from `map_runs`.
         observations: the data.
         component: picks one number from an observation.
         times: the position of each row on the horizontal axis; 1, 2, ... by default.
         ax: where to draw.
         **style: for matplotlib's `plot`.
     """
-    rank, data, ax = np.ndim(runs.status), _data(observations, component), _axes(ax)
+    rank, data, ax = np.ndim(result.status), _data(observations, component), _axes(ax)
     series = _columns(
-        jax.tree.map(lambda x: x.reshape(-1, *x.shape[rank:]), runs.observations), component
+        jax.tree.map(lambda x: x.reshape(-1, *x.shape[rank:]), result.observations), component
     )
     if (found := series.shape[1]) != len(data):
         raise ValueError(f"The simulations have {found} rows, and the data {len(data)}.")
@@ -333,5 +333,4 @@ def _column(rows: PyTree, component: Pick | None) -> np.ndarray:
         raise ValueError(
             "There is more than one number to draw. Pick one, as in component=lambda x: x[0]."
         )
-    column = np.asarray(leaves[0]).ravel()
-    return np.where(gaps, np.nan, column) if (gaps := where_invalid(column)).any() else column
+    return with_nans(np.asarray(leaves[0]).ravel())

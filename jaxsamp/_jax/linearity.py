@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxsamp._device.jaxprs import call, carried, interpret
-from jaxsamp._jax.programs import Program
+from jaxsamp._jax.programs import MOVES, Program
 from jaxsamp.core.trees import PyTree, is_float
 
 
@@ -24,15 +24,11 @@ CONSTANT, AFFINE = Degree(0), Degree(1)
 
 _PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
 # Operations that are affine if these of their operands are constant.
-_AFFINE = {
+_AFFINE = MOVES | {
     **dict.fromkeys(("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "copy"), slice(0)),
-    **dict.fromkeys(("reshape", "squeeze", "broadcast_in_dim", "transpose", "rev"), slice(0)),
-    **dict.fromkeys(("slice", "split", "unstack", "concatenate", "stack", "tile", "pad"), slice(0)),
     **dict.fromkeys(("convert_element_type", "name", "device_put"), slice(0)),
-    **dict.fromkeys(("select_n", "triangular_solve"), slice(1)),
-    **dict.fromkeys(("div", "gather", "scatter", "scatter-add", "scatter-sub"), slice(1, 2)),
-    "dynamic_slice": slice(1, None),
-    "dynamic_update_slice": slice(2, None),
+    **dict.fromkeys(("div", "scatter-add", "scatter-sub"), slice(1, 2)),
+    "triangular_solve": slice(1),
     "custom_linear_solve": slice(-1),
 }
 _CALLS = {

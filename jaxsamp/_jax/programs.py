@@ -18,6 +18,16 @@ with jax.core.eval_context():
     _UNTRACED = core.get_opaque_trace_state()
 
 WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
+# Operations that only move elements, and which of their operands say where to.
+MOVES = {
+    **dict.fromkeys(("reshape", "squeeze", "broadcast_in_dim", "transpose", "rev"), slice(0)),
+    **dict.fromkeys(("slice", "split", "unstack", "concatenate", "stack", "tile", "pad"), slice(0)),
+    "select_n": slice(1),
+    "gather": slice(1, 2),
+    "scatter": slice(1, 2),
+    "dynamic_slice": slice(1, None),
+    "dynamic_update_slice": slice(2, None),
+}
 # Where an operation's source may be. Without the separator, the first would begin the second.
 JAX_FOLDER = f"{Path(jax.__file__).parent}{os.sep}"
 OUR_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"

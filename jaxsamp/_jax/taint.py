@@ -18,7 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from jaxsamp._device.jaxprs import bind, call, carried, interpret
-from jaxsamp._jax.programs import Program
+from jaxsamp._jax.programs import MOVES, Program
 from jaxsamp.core.trees import PyTree, invalid_value, is_count, is_float, is_key, only_where, select
 
 _MARK = "jaxsamp_count"
@@ -35,16 +35,6 @@ _ELEMENTWISE = {
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "is_finite"),
     *("exp", "expm1", "log", "log1p", "sqrt", "square", "integer_pow", "logistic", "tanh"),
     *("floor", "ceil", "round", "convert_element_type", "stop_gradient", "copy", "name"),
-}
-# Operations that only move elements, and which of their operands say where to.
-_MOVES = {
-    **dict.fromkeys(("reshape", "squeeze", "broadcast_in_dim", "transpose", "rev"), slice(0)),
-    **dict.fromkeys(("slice", "split", "unstack", "concatenate", "stack", "tile", "pad"), slice(0)),
-    "select_n": slice(1),
-    "gather": slice(1, 2),
-    "scatter": slice(1, 2),
-    "dynamic_slice": slice(1, None),
-    "dynamic_update_slice": slice(2, None),
 }
 _CALLS_WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "remat2")
 
@@ -146,9 +136,9 @@ def _passed(equation: Any, inputs: list[_Value]) -> list[Any]:
         return [_either(*(x.flags for x in inputs))]
     if name.startswith("reduce_") and "axes" in params:
         return [inputs[0].flags.any(params["axes"])]
-    if name not in _MOVES or params.get("update_jaxpr") is not None:
+    if name not in MOVES or params.get("update_jaxpr") is not None:
         return [_any(inputs)] * len(equation.outvars)
-    where = _MOVES[name]
+    where = MOVES[name]
     operands = list(map(_flags, inputs))
     operands[where] = [x.array for x in inputs[where]]
     misled = inputs[0].flags if name == "select_n" else _any(inputs[where])

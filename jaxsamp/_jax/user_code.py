@@ -26,7 +26,7 @@ ARRAYS = (jax.Array, np.ndarray, np.generic, bool, int, float)
 _tape: contextvars.ContextVar["Tape | None"] = contextvars.ContextVar("tape", default=None)
 
 
-class UserFunction:
+class _UserFunction:
     """A function whose calls go on the tape, and whose usual mistakes are explained."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
@@ -49,8 +49,8 @@ def as_function(fn: Any, name: str) -> Partial:
     if not callable(fn) or hasattr(fn, "log_prob"):
         raise TypeError(f"{name} must be a function, and got {type(fn).__name__}.")
     if not isinstance(fn, Partial):
-        return Partial(UserFunction(fn))
-    return fn if _is_held(fn) else Partial(UserFunction(fn.func), *fn.args, **fn.keywords)
+        return Partial(_UserFunction(fn))
+    return fn if _is_held(fn) else Partial(_UserFunction(fn.func), *fn.args, **fn.keywords)
 
 
 def as_optional_function(fn: Any, name: str) -> Partial | None:
@@ -99,7 +99,7 @@ class Skeleton(NamedTuple):
             if bound is None:
                 return next(leaves)
             fn, (args, keywords) = next(leaves), bound.fill(leaves)
-            return Partial(UserFunction(fn), *args, **keywords)
+            return Partial(_UserFunction(fn), *args, **keywords)
 
         return self.structure.unflatten(map(node, self.functions))
 
@@ -139,7 +139,7 @@ def take_apart(tree: PyTree) -> tuple[list[Any], Skeleton]:
 
 
 def _is_held(node: Any) -> bool:
-    return isinstance(node, Partial) and isinstance(node.func, UserFunction)
+    return isinstance(node, Partial) and isinstance(node.func, _UserFunction)
 
 
 def _is_foreign(cls: type) -> bool:

@@ -150,7 +150,7 @@ def run_chains(
     problem: Problem, stage: Stage, pairs: tuple[jax.Array, Particles]
 ) -> tuple[Particles, Tally]:
     """`KEPT` states of each numbered chain. The axes are (pair, half of the cloud, ...)."""
-    numbers, particles = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), pairs)
+    numbers, particles = jax.tree.map(unpaired, pairs)
     both = jax.tree.map(lambda x: x[::-1], stage.tuning.mixtures)
     thin = jnp.round(stage.tuning.thin).astype(jnp.int32)
     size, dtype = particles.free.shape[1], particles.free.dtype

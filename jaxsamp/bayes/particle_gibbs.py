@@ -5,16 +5,15 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxsamp._jax.random import Key, fork
+from jaxsamp._jax.random import Key
 from jaxsamp._jax.user_code import as_optional_function
 from jaxsamp.core.arrays import require_like
 from jaxsamp.core.status import either
-from jaxsamp.core.trees import PyTree, cast_like, first_row, has_moved
-from jaxsamp.filtering.history import Path, run_history
+from jaxsamp.core.trees import PyTree, cast_like, has_moved
+from jaxsamp.filtering.history import Path
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
-from jaxsamp.filtering.observations import prepare
 from jaxsamp.filtering.settings import Filter, as_filter
-from jaxsamp.filtering.smoothing import draw_paths
+from jaxsamp.filtering.smoothing import draw_lineage
 from jaxsamp.mcmc.gibbs import Block, Position, Update
 from jaxsamp.mcmc.kernel import Info, Kernel, State, info
 from jaxsamp.weights.resampling import Resampler
@@ -78,13 +77,10 @@ class _PathKernel(Kernel):
         return model.log_joint(self.params, path, update.observations, update.inputs)
 
     def _draw(self, key: Key, reference: Path | None) -> tuple[PyTree, jax.Array]:
-        settings, inputs = self.update.settings, self.update.inputs
-        forward_key, backward_key = fork(key, 2)
-        rows = prepare(self.update.observations, inputs)
-        history = run_history(forward_key, settings, self.params, rows, reference)
-        drawn = draw_paths(backward_key, history, settings.model, self.params, inputs, 1, 0)
-        initial, states = drawn[0]
-        path = first_row(initial), jax.tree.map(lambda x: x[:, 0], states)
+        update = self.update
+        history, path = draw_lineage(
+            key, update.settings, self.params, update.observations, update.inputs, reference
+        )
         return dict(zip(self.names, path, strict=True)) if self.names else path, history.status
 
     def start(self, position: PyTree, key: Key) -> State:

@@ -12,13 +12,11 @@ from jaxsamp.bayes.leaps import Leaps, first_root
 from jaxsamp.core.arrays import as_lengths, as_scalar
 from jaxsamp.core.constraints import FreeSpace, fixed
 from jaxsamp.core.status import Status, first_failure
-from jaxsamp.core.trees import LogDensity, PyTree, first_row, has_moved, select
-from jaxsamp.filtering.history import run_history
+from jaxsamp.core.trees import LogDensity, PyTree, has_moved, select
 from jaxsamp.filtering.model import StateSpaceModel
-from jaxsamp.filtering.observations import prepare
 from jaxsamp.filtering.panel import Panel, as_panel
 from jaxsamp.filtering.settings import Filter, as_filter
-from jaxsamp.filtering.smoothing import draw_paths
+from jaxsamp.filtering.smoothing import draw_lineage
 from jaxsamp.mcmc.adaptation import Tuning
 from jaxsamp.mcmc.batch import pool
 from jaxsamp.mcmc.continuous import Point
@@ -186,10 +184,8 @@ class _Joint(_Marginal):
 
     def estimate(self, position: PyTree, key: Key) -> Point:
         params, (observations, inputs, _) = position["params"], self.panel.series(0)
-        own, (forward_key, backward_key) = self.panel.own(params, 0), fork(key, 2)
-        run = run_history(forward_key, self.settings, own, prepare(observations, inputs))
-        initial, states = draw_paths(backward_key, run, self.settings.model, own, inputs, 1, 0)[0]
-        path = first_row(initial), jax.tree.map(lambda x: x[:, 0], states)
+        own = self.panel.own(params, 0)
+        run, path = draw_lineage(key, self.settings, own, observations, inputs)
         value = jnp.where(run.status == 0, run.log_gains.sum(), -jnp.inf)
         return Point({"params": params, "path": path}, value, run.status)
 

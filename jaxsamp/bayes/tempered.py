@@ -11,11 +11,9 @@ from jaxsamp._jax.vmap import fast_vmap
 from jaxsamp.bayes.particles import Pace, Problem
 from jaxsamp.bayes.prior import as_prior
 from jaxsamp.bayes.sampler import FEWEST, NO_GRADIENT, Evidence, finish, sample
-from jaxsamp.core.arrays import as_count, as_floats, as_scalar
-from jaxsamp.core.status import Status
+from jaxsamp.core.arrays import as_count, as_scalar
 from jaxsamp.core.trees import LogDensity, PyTree
-from jaxsamp.mcmc.kernel import is_broken
-from jaxsamp.weights.logspace import flag_invalid
+from jaxsamp.weights.logspace import mark_density
 
 
 def tempered_smc(
@@ -60,7 +58,6 @@ class _Static(Problem):
 
     def step(self, keys: Key, positions: PyTree, memory: None, row: Any) -> tuple[None, jax.Array]:
         def one(position: PyTree) -> jax.Array:
-            return as_floats(as_scalar(self.log_likelihood(position), "log_likelihood"))[0]
+            return as_scalar(self.log_likelihood(position), "log_likelihood")
 
-        values = fast_vmap(one, len(keys), positions)
-        return None, flag_invalid(values, {Status.INVALID_DENSITY: is_broken(values)})
+        return None, mark_density(fast_vmap(one, len(keys), positions))

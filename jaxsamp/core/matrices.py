@@ -38,10 +38,15 @@ def inverse(factor: jax.Array) -> jax.Array:
     return jax.lax.linalg.triangular_solve(filled, identity, left_side=False, lower=True)
 
 
+def whitening(factor: jax.Array) -> jax.Array:
+    """The `inverse` of a factor, with a row of zeros for each column of it that is zero."""
+    return jnp.where(diagonal(factor)[..., None] == 0, 0, inverse(factor))
+
+
 def whiten(factor: jax.Array, gap: jax.Array) -> jax.Array:
     """The solution of `apply(factor, noise) == gap`, with 0 for each column that is zero."""
     # Under `vmap` a shared factor is inverted once, which leaves one product for each point.
-    return apply(jnp.where(diagonal(factor)[..., None] == 0, 0, inverse(factor)), gap)
+    return apply(whitening(factor), gap)
 
 
 def root_of(matrix: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxsamp.core.extras import require
 from jaxsamp.core.status import Result, require_one
-from jaxsamp.core.trees import PyTree, first_row, scalar_names, where_invalid
+from jaxsamp.core.trees import PyTree, first_row, scalar_names, with_nans
 
 
 class SeriesResult(Result):
@@ -30,9 +30,7 @@ class SeriesResult(Result):
         for name, rows in jax.device_get(list(self._columns().items())):
             numbers = (x for leaf in jax.tree.leaves(rows) for x in leaf.reshape(len(leaf), -1).T)
             for label, x in zip(scalar_names({str(name): first_row(rows)}), numbers, strict=True):
-                columns[label] = (
-                    np.where(gaps, np.nan, x) if (gaps := where_invalid(x)).any() else x
-                )
+                columns[label] = with_nans(x)
         frame = require("pandas", "pandas").DataFrame(columns)
         if index is not None and len(index) != len(frame):
             raise ValueError(

@@ -25,6 +25,16 @@ def first_row(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[0], tree)
 
 
+def prepend_row(row: PyTree, rows: PyTree) -> PyTree:
+    """The rows of each leaf, with one more before them."""
+    return jax.tree.map(lambda x, xs: jnp.concatenate([x[None], xs]), row, rows)
+
+
+def append_row(rows: PyTree, row: PyTree) -> PyTree:
+    """The rows of each leaf, with one more after them."""
+    return jax.tree.map(lambda xs, x: jnp.concatenate([xs, x[None]]), rows, row)
+
+
 def describe_row(tree: PyTree) -> PyTree:
     """The shape and type of one row of each leaf."""
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), tree)
@@ -58,6 +68,11 @@ def where_invalid(leaf: Any) -> Any:
     # Both ends of the range are kept clear, so that a count cannot creep round unseen.
     limit = -invalid_value(leaf.dtype) // 200 * 199
     return (leaf <= -limit) | (leaf >= limit)
+
+
+def with_nans(array: np.ndarray) -> np.ndarray:
+    """The array with NaN for each invalid count. It keeps its type if it has none."""
+    return np.where(gaps, np.nan, array) if (gaps := where_invalid(array)).any() else array
 
 
 def is_invalid(draw: PyTree) -> jax.Array:

@@ -23,7 +23,7 @@ def stirling_remainder(x: jax.Array) -> jax.Array:
     return jnp.where(x < start, direct, series)
 
 
-def count_remainder(k: jax.Array) -> jax.Array:
+def _count_remainder(k: jax.Array) -> jax.Array:
     """`stirling_remainder` of a whole number, with no log gamma to evaluate."""
     start, value = _stirling_series(k)
     for n in range(1, start):
@@ -63,14 +63,14 @@ def deviance(x: jax.Array, mean: jax.Array, log_mean: jax.Array, gap: jax.Array)
 
 def log_poisson(k: jax.Array, rate: jax.Array, gap: jax.Array) -> jax.Array:
     """The Poisson log mass, for k > 0 and rate > 0."""
-    exponent = count_remainder(k) + deviance(k, rate, jnp.log(rate), gap)
+    exponent = _count_remainder(k) + deviance(k, rate, jnp.log(rate), gap)
     return -exponent - 0.5 * jnp.log(k) - LOG_ROOT_TWO_PI
 
 
 def log_binomial(counts: Pair, means: Pair, gap: jax.Array) -> jax.Array:
     """The binomial log mass of successes and failures, where these and their means are positive."""
     log_means = jnp.log(means[0]), jnp.log(means[1])
-    value = binomial_exponent(counts, means, log_means, gap, count_remainder)
+    value = binomial_exponent(counts, means, log_means, gap, _count_remainder)
     return value + 0.5 * jnp.log(1 / counts[0] + 1 / counts[1])
 
 

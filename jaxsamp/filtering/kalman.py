@@ -47,7 +47,7 @@ class Belief(Struct):
         return jax.vmap(linear.put)(vectors, self.state)
 
 
-class Joint(NamedTuple):
+class _Joint(NamedTuple):
     """The lower triangular factor of an outcome and then a state, in blocks."""
 
     outcome: jax.Array
@@ -67,9 +67,9 @@ def _linearized(
     return outcome, product(jacobian, root), factor
 
 
-def _blocks(root: jax.Array, size: int) -> Joint:
+def _blocks(root: jax.Array, size: int) -> _Joint:
     factor = triangular(root)
-    return Joint(factor[:size, :size], factor[size:, :size], factor[size:, size:])
+    return _Joint(factor[:size, :size], factor[size:, :size], factor[size:, size:])
 
 
 @dataclasses.dataclass(frozen=True)

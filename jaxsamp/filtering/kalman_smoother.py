@@ -13,7 +13,7 @@ from jax import lax
 from jaxsamp._jax.random import Key, normal
 from jaxsamp.core.arrays import leading_size
 from jaxsamp.core.matrices import apply, product
-from jaxsamp.core.trees import PyTree, cast_like, first_row
+from jaxsamp.core.trees import PyTree, append_row, cast_like, first_row, prepend_row
 from jaxsamp.distributions import Normal
 from jaxsamp.distributions.gaussian import by_leaf
 from jaxsamp.filtering.history import Path
@@ -54,10 +54,8 @@ def smooth_exactly(
     noise = normal(key, (length + 1, num_paths, size), last[0].dtype)
     end = noise[0], jnp.zeros_like(last[0]), jnp.eye(size, dtype=noise.dtype)
     start, later = lax.scan(backward, end, (links, noise[1:]), reverse=True)
-    paths, means, covariances = jax.tree.map(
-        lambda x, xs: jnp.concatenate([x[None], xs]), start, later
-    )
-    centres, factors = jax.tree.map(lambda xs, x: jnp.concatenate([xs, x[None]]), earlier, last)
+    paths, means, covariances = prepend_row(start, later)
+    centres, factors = append_row(earlier, last)
     paths, means = (
         centres[:, None] + apply(factors[:, None], paths),
         centres + apply(factors, means),

@@ -82,11 +82,11 @@ def look_ahead(
         return fitted_twist(smoother, path, factors)[0].here, helps & is_smooth
 
     here = differentiated_as(twist.here, lambda: zero_gradient_on_failure(last_pass))
-    model, rows = twisted(plain, smoother, twist._replace(here=here), helps)
+    model, rows = _twisted(plain, smoother, twist._replace(here=here), helps)
     return dataclasses.replace(model, bias=jnp.where(helps, bias, 0)), rows
 
 
-def twisted(plain: Filtering, smoother: Smoother, twist: Twist, on: Any) -> tuple[Twisted, Row]:
+def _twisted(plain: Filtering, smoother: Smoother, twist: Twist, on: Any) -> tuple[Twisted, Row]:
     """The filter with this twist, which is `on` or off."""
     first, later = first_row(twist), jax.tree.map(lambda x: x[1:], twist)
     strength = jnp.asarray(on, twist.here.centre.dtype)
@@ -171,7 +171,7 @@ def _trial(
     levels = smoother.log_fits(twist.here.centre)[1:]
 
     def run(on: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        model, rows = twisted(plain, smoother, twist, on)
+        model, rows = _twisted(plain, smoother, twist, on)
         cloud, noise = model.launch(derive(key, on), rows)
         audit = {"audit": _Audit(model, levels)}
         run = engine.run(

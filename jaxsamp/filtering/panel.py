@@ -11,11 +11,11 @@ from jax import lax
 
 from jaxsamp._device import tricks
 from jaxsamp._jax.random import Key, derive
-from jaxsamp.core.arrays import leading_size
+from jaxsamp.core.arrays import as_arrays, leading_size
 from jaxsamp.core.status import first_failed
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.core.trees import PyTree, first_row, named_leaves, shapes
-from jaxsamp.filtering.model import as_problem, as_series
+from jaxsamp.filtering.model import as_problem, as_series, require_model
 from jaxsamp.filtering.run import estimate_likelihood
 from jaxsamp.filtering.settings import Filter
 
@@ -145,7 +145,8 @@ def as_panel(
         return params, panel
     if inputs is not None:
         raise ValueError("A Panel holds its own inputs: pass them as Panel(observations, inputs).")
-    return as_problem(model, params, [0], None)[0], observations
+    require_model(model)
+    return as_arrays(params, "params"), observations
 
 
 def _as_series(index: int, given: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:

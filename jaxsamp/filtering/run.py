@@ -178,8 +178,8 @@ def _scan(
     resampling: Resampling,
     rows: Row,
     collectors: Mapping[str, engine.Collector],
-    start: FilterState | None = None,
-    num_rows: jax.Array | None = None,
+    start: FilterState | None,
+    num_rows: jax.Array | None,
 ) -> tuple[Likelihood, engine.Run]:
     active = _active(rows, num_rows)
     initial_key, noise = engine.draw_noise(key, 0 if start is None else start.step, len(active))

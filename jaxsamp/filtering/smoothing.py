@@ -154,7 +154,7 @@ def _sample_backward(
     if _is_simulator(settings.at(params), first_row(rows)):
         num_moves = 0
     num_drawn = max(num_paths, _LEAST_PATHS)
-    (initial, states), counts, broken = draw_paths(
+    (initial, states), counts, broken = _draw_paths(
         backward_key, history, settings.model, params, rows.inputs, num_drawn, num_moves
     )
     moments = (jax.tree.map(lambda x, f=f: f(x, 1), promote(states)) for f in (jnp.mean, jnp.var))
@@ -174,7 +174,22 @@ def _is_simulator(model: Filtering, row: Row) -> bool:
     return not scored[0]
 
 
-def draw_paths(
+def draw_lineage(
+    key: Key,
+    settings: Filter,
+    params: PyTree,
+    observations: PyTree,
+    inputs: PyTree,
+    reference: Path | None = None,
+) -> tuple[Run, Path]:
+    """A filter's run, and one particle's line of descent. Given a `reference`, conditional SMC."""
+    forward_key, backward_key = fork(key, 2)
+    history = run_history(forward_key, settings, params, prepare(observations, inputs), reference)
+    initial, states = _draw_paths(backward_key, history, settings.model, params, inputs, 1, 0)[0]
+    return history, (first_row(initial), jax.tree.map(lambda x: x[:, 0], states))
+
+
+def _draw_paths(
     key: Key,
     history: Run,
     model: StateSpaceModel,

@@ -14,8 +14,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsamp._jax.loops import any_in_batch
-from jaxsamp.core.matrices import apply, diagonal, inverse, inverse_root, product, root_of
-from jaxsamp.core.trees import PyTree, cast_like, first_row, is_finite, select
+from jaxsamp.core.matrices import apply, diagonal, inverse_root, product, root_of, whitening
+from jaxsamp.core.trees import (
+    PyTree,
+    append_row,
+    cast_like,
+    first_row,
+    is_finite,
+    prepend_row,
+    select,
+)
 from jaxsamp.distributions import tree
 from jaxsamp.distributions.gaussian import Coordinates
 from jaxsamp.filtering.model import StateSpaceModel
@@ -64,7 +72,7 @@ class Twist(NamedTuple):
     next_inputs: PyTree
 
 
-class Pass(NamedTuple):
+class _Pass(NamedTuple):
     """One backward pass, and the Markov chain of deviations from the path that it leaves."""
 
     here: Quadratic
@@ -114,14 +122,14 @@ class Smoother:
         others = jax.tree.map(lambda x: x[:-1], self.others)
         later = jax.vmap(one)(path[:-1], others, self.rows.inputs)
         later = select(self.active, later, (path[1:], 0))
-        return jax.tree.map(lambda x, xs: jnp.concatenate([x[None], xs]), first, later)
+        return prepend_row(first, later)
 
-    def backward(self, seen: Quadratic) -> tuple[Pass, jax.Array]:
+    def backward(self, seen: Quadratic) -> tuple[_Pass, jax.Array]:
         """Add up the observations' quadratics from the end. Also gives each mean's Jacobian."""
         path, identity = seen.centre, jnp.eye(self.coordinates.size, dtype=seen.centre.dtype)
         jacobians, moments = _row_jacobians(self.moments, path)
 
-        def step(later: Any, given: Any) -> tuple[Any, Pass]:
+        def step(later: Any, given: Any) -> tuple[Any, _Pass]:
             seen, (mean, factor), jacobian = given
             here = Quadratic(seen.centre, seen.slope + later[0], seen.precision + later[1])
             shift, gain, root = here.tilt(factor)
@@ -132,7 +140,7 @@ class Smoother:
             offset = apply(kept, gap) + apply(factor, shift)
             chain = offset, product(kept, jacobian), product(factor, root.T)
             earlier = apply(jacobian.T, slope), product(product(jacobian.T, precision), jacobian)
-            return earlier, Pass(here, Quadratic(mean, slope, precision), *chain)
+            return earlier, _Pass(here, Quadratic(mean, slope, precision), *chain)
 
         nothing = jnp.zeros_like(path[0]), jnp.zeros_like(identity)
         return lax.scan(step, nothing, (seen, moments, jacobians), reverse=True)[1], jacobians
@@ -151,7 +159,7 @@ def other_leaves(
 
     keys = jax.random.split(jax.random.key(0), length)
     last, earlier = lax.scan(step, first, (keys, rows.inputs))
-    return jax.tree.map(lambda xs, x: jnp.concatenate([xs, x[None]]), earlier, last)
+    return append_row(earlier, last)
 
 
 def likeliest_path(smoother: Smoother) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -193,8 +201,7 @@ def fitted_twist(smoother: Smoother, path: jax.Array, factors: jax.Array) -> tup
     slopes = jax.vmap(smoother.slopes)(path + jnp.concatenate([arms, -arms, 0 * arms[:1]]))
     up, down, middle = jnp.split(slopes, [len(arms), 2 * len(arms)])
     slope = middle[0] + (up + down - 2 * middle).sum(0) / 6
-    whiteners = jnp.where(diagonal(factors)[..., None] == 0, 0, inverse(factors))
-    curvature = product(jnp.moveaxis(down - up, 0, -1), whiteners) / math.sqrt(12)
+    curvature = product(jnp.moveaxis(down - up, 0, -1), whitening(factors)) / math.sqrt(12)
     moves = diagonal(factors) > 0
     curvature = jnp.where(moves[..., None], curvature, 0)
     passed = smoother.backward(_concave(path, jnp.where(moves, slope, 0), curvature))[0]

@@ -13,8 +13,9 @@ from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_arrays
 from jaxsamp.core.trees import PyTree
 from jaxsamp.distributions import tree
-from jaxsamp.mcmc.chains import Chains, ChainsState, run_chains
+from jaxsamp.mcmc.chains import run_chains
 from jaxsamp.mcmc.gibbs import ExactUpdate, Gibbs
+from jaxsamp.mcmc.result import Chains, ChainsState
 from jaxsamp.weights.logspace import normalize
 
 

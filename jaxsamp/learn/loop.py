@@ -15,6 +15,7 @@ from jaxsamp.core.status import Result, Status, first_failure
 from jaxsamp.core.struct import Struct, static
 from jaxsamp.core.trees import (
     PyTree,
+    append_row,
     cast_like,
     invalid_value,
     is_finite,
@@ -105,9 +106,7 @@ class Method(Struct):
 
     def tail(self, end: FitState, trace: Trace, share: float) -> jax.Array:
         """The free parameters after each of the last `share` of the steps, as rows."""
-        rows = jnp.concatenate(
-            [jax.vmap(self.space.ravel)(trace.params), self.space.ravel(end.params)[None]]
-        )
+        rows = append_row(jax.vmap(self.space.ravel)(trace.params), self.space.ravel(end.params))
         return rows[-max(1, int(share * self.num_steps)) :]
 
 

@@ -15,7 +15,8 @@ from jaxsamp._jax.random import Key, derive
 from jaxsamp.core.arrays import as_arrays, leading_size
 from jaxsamp.core.trees import PyTree, select, shapes
 from jaxsamp.distributions import tree
-from jaxsamp.filtering.model import StateSpaceModel, as_problem, as_state
+from jaxsamp.filtering.feynman_kac import Filtering
+from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.observations import Row, prepare
 from jaxsamp.filtering.settings import Filter, as_filter
 from jaxsamp.learn.ascent import Gradient, as_optimizer
@@ -102,7 +103,7 @@ def tune_filter_proposal(
 
 
 def _some_state(model: StateSpaceModel, params: PyTree, inputs: PyTree) -> PyTree:
-    return as_state(model, params, tree.sample(jax.random.key(0), model.initial(params)), inputs)
+    return Filtering(model, params, None, 1).specimen(inputs)
 
 
 @compiled

@@ -11,6 +11,7 @@ from jaxsamp._jax.indexing import take
 from jaxsamp._jax.random import Key, derive, split_key
 from jaxsamp._jax.user_code import as_function
 from jaxsamp.core.arrays import as_arrays, as_count, promote
+from jaxsamp.core.matrices import product
 from jaxsamp.core.status import Status, first_failed, first_failure
 from jaxsamp.core.struct import static
 from jaxsamp.core.trees import LogDensity, PyTree, flatten, select
@@ -150,7 +151,7 @@ def _leverages(jumps: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Arr
     rows = jnp.where(lengths > 0, rows / lengths, 0)
     log_size = 2 * jnp.log(lengths).mean(where=lengths > 0)
     if 16 * size <= count:  # enough jumps to tell their correlations
-        moments = jnp.matmul(rows.T, rows, precision="highest") + 1e-5 * jnp.eye(size)
+        moments = product(rows.T, rows) + 1e-5 * jnp.eye(size)
         factor = jnp.linalg.cholesky(moments)
         rows = lax.linalg.triangular_solve(factor, rows.T, left_side=True, lower=True).T
         log_size += 2 * jnp.log(jnp.diagonal(factor)).mean()

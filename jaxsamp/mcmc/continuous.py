@@ -55,15 +55,14 @@ class Continuous(Kernel):
         """The user's log density."""
         return log_density_at(self.log_density, position)
 
-    def target(self, position: PyTree, key: Key | None) -> tuple[jax.Array, jax.Array]:
-        """The user's log density, and the status of its evaluation."""
-        value = self.height(position)
-        return value, first_failure({Status.INVALID_DENSITY: is_broken(value)})
-
     def evaluate(self, like: PyTree, free: jax.Array, key: Key | None = None) -> Point:
-        """The point that a vector stands for, among positions `like` this one."""
+        """The point that a vector stands for, among positions `like` this one.
+
+        The key is for a subclass whose density is an estimate.
+        """
         position, log_jacobian = FreeSpace(self.constraints, like).constrain_with_jacobian(free)
-        value, status = self.target(position, key)
+        value = self.height(position)
+        status = first_failure({Status.INVALID_DENSITY: is_broken(value)})
         # Where a value has rounded onto its bound, the density is not at fault.
         inside = log_jacobian > -jnp.inf
         value = jnp.where(inside & (status == 0), value + log_jacobian, -jnp.inf)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxsamp.core.extras import require
-from jaxsamp.core.trees import PyTree, named_leaves, scalar_names, where_invalid
+from jaxsamp.core.trees import PyTree, named_leaves, scalar_names, with_nans
 
 _LEVELS = (0.05, 0.5, 0.95)
 # The limits of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021).
@@ -120,7 +120,7 @@ def _is_stuck(draws: np.ndarray) -> bool:
 
 
 def _as_floats(leaf: Any) -> np.ndarray:
-    return np.where(where_invalid(np.asarray(leaf)), np.nan, np.asarray(leaf, float))
+    return with_nans(np.asarray(leaf)).astype(float)
 
 
 def _flat(tree: PyTree) -> np.ndarray:

@@ -108,13 +108,14 @@ def is_mark(log_weights: jax.Array) -> jax.Array:
     return ~(log_weights < min(_marks(log_weights).values()))
 
 
-def _mark_density(log_weights: jax.Array) -> jax.Array:
+def mark_density(log_weights: jax.Array) -> jax.Array:
+    """The log weights, with the mark of `INVALID_DENSITY` for each NaN or +inf."""
     return flag_invalid(log_weights, {Status.INVALID_DENSITY: ~(log_weights < jnp.inf)})
 
 
 def peak_of(log_weights: jax.Array) -> jax.Array:
     """The largest log weight, or the mark of a failure."""
-    return _mark_density(lax.stop_gradient(log_weights)).max()
+    return mark_density(lax.stop_gradient(log_weights)).max()
 
 
 def failure_of(peak: jax.Array) -> jax.Array:
@@ -125,7 +126,7 @@ def failure_of(peak: jax.Array) -> jax.Array:
 
 def normalize(log_weights: jax.Array) -> Weights:
     """Normalise a vector of log weights, of which any but not all may be -inf."""
-    log_weights = _mark_density(log_weights)
+    log_weights = mark_density(log_weights)
     return Weights(log_weights, *peak_and_sums(log_weights))
 
 
