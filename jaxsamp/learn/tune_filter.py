@@ -16,6 +16,7 @@ from jaxsamp.core.arrays import as_arrays, leading_size
 from jaxsamp.core.trees import PyTree, select, shapes
 from jaxsamp.distributions import tree
 from jaxsamp.filtering.feynman_kac import Filtering
+from jaxsamp.filtering.marginal import Marginalized
 from jaxsamp.filtering.model import StateSpaceModel, as_problem
 from jaxsamp.filtering.observations import Row, prepare
 from jaxsamp.filtering.settings import Filter, as_filter
@@ -75,6 +76,8 @@ def tune_filter_proposal(
     The other arguments are `particle_filter`'s.
     """
     params, observations, inputs = as_problem(model, params, observations, inputs)
+    if isinstance(model, Marginalized):
+        raise ValueError("A marginalised model takes no proposal. Tune for the model as it was.")
     settings = as_filter(model, num_particles, proposal, resampler, ess_threshold)
     if not (_is_batch(model, params, observations, inputs) if batched is None else batched):
         observations, inputs = jax.tree.map(lambda x: x[None], (observations, inputs))

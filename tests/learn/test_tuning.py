@@ -149,6 +149,11 @@ def test_a_neural_network_trained_on_a_batch_of_series(key):
     assert log_likelihoods(linear, 0.8, series[0], tuned.proposal).std() < 1.3 * best.std()
 
 
+def test_a_marginalised_model_has_no_proposal_to_tune(key):
+    with pytest.raises(ValueError, match="takes no proposal"):
+        js.tune_filter_proposal(key, js.marginalize(linear), 0.8, GAPPED)
+
+
 def test_a_discrete_model_needs_a_family(key):
     with pytest.raises(ValueError, match="Pass `family`"):
         js.tune_filter_proposal(key, hidden, 0.8, GAPPED)
