@@ -12,13 +12,31 @@ import jaxsamp as js
 from benchmarks.filters import in_float64
 from benchmarks.harness import Builder, Case, Run, jitted, keys
 from benchmarks.models import TREND
-from jaxsamp.distributions import Cauchy, Normal
+from jaxsamp.distributions import Cauchy, Normal, Poisson, Uniform
 
 Job = Callable[[jax.Array, Any], jax.Array]
 
 RUNS, STEPS, MODEL = 4, 20, TREND.model
 YS = np.sin(np.arange(20.0))
-DIFFERENTIABLE = "particle_filter", "simulate", "importance_sample", "inverse_transform"
+COUNTS = np.arange(20) % 4
+DIFFERENTIABLE = (
+    *("particle_filter", "log_likelihood", "marginalize"),
+    *("simulate", "importance_sample", "inverse_transform"),
+)
+COUNTED = js.StateSpaceModel(
+    MODEL.initial, MODEL.transition, lambda p, x, u: Poisson(jnp.exp(x["level"]))
+)
+SPLIT = js.marginalize(
+    js.StateSpaceModel(
+        lambda p: {"level": Normal(), "noise": Normal()},
+        lambda p, x, u: {
+            "level": Normal(x["level"], jnp.exp(x["noise"])),
+            "noise": Normal(p["keep"] * x["noise"], 0.3),
+        },
+        MODEL.observation,
+    ),
+    ["level"],
+)
 
 
 def log_density(a: Any, x: jax.Array) -> jax.Array:
@@ -40,6 +58,7 @@ def jobs(n: int) -> dict[str, Job]:
         "metropolis": js.metropolis(density),
         "slice_sampler": js.slice_sampler(density),
     }
+    marginal = js.pmmh(COUNTED, COUNTS, lambda p: -(p["keep"] ** 2), num_particles=n, step_size=0.1)
     paths = js.gibbs({"path": js.path_update(MODEL, YS, num_particles=n)})
     path = ({"level": 0, "slope": 0}, {"level": YS, "slope": 0 * YS})
     walk, unit = jax.jit(lambda q, x: Normal(x, jnp.exp(q))), jax.jit(lambda x: Normal(x / 2, 1))
@@ -53,6 +72,15 @@ def jobs(n: int) -> dict[str, Job]:
         "particle_filter": lambda k, a: (
             js.particle_filter(k, MODEL, {"keep": a}, YS, num_particles=n).log_likelihood
         ),
+        "log_likelihood": lambda k, a: (
+            js.log_likelihood(k, COUNTED, {"keep": a}, COUNTS, num_particles=n).value
+        ),
+        "marginalize": lambda k, a: (
+            js.particle_filter(k, SPLIT, {"keep": a}, YS, num_particles=n).log_likelihood
+        ),
+        "smooth with a lag": lambda k, a: js.smooth(
+            k, MODEL, {"keep": a}, YS, num_particles=n, lag=5
+        ).mean["level"],
         "simulate": lambda k, a: js.simulate(k, MODEL, {"keep": a}, n).observations[0],
         "smooth": lambda k, a: js.smooth(
             k, MODEL, {"keep": a}, YS, num_particles=n, num_paths=n
@@ -78,6 +106,24 @@ def jobs(n: int) -> dict[str, Job]:
             )
             for name, kernel in kernels.items()
         },
+        "pmmh": lambda k, a: js.run_chains(
+            k, marginal, {"keep": a}, num_samples=STEPS, num_warmup=0
+        ).samples["keep"],
+        "tempered_smc": lambda k, a: (
+            js.tempered_smc(
+                k, Normal(np.zeros(3), 9), Partial(log_density, a), num_particles=max(n, 200)
+            ).log_evidence
+        ),
+        "smc_squared": lambda k, a: (
+            js.smc_squared(
+                k,
+                MODEL,
+                {"keep": Uniform(0, a)},
+                YS,
+                num_parameters=200,
+                num_particles=max(n // 10, 30),
+            ).log_evidence
+        ),
         "maximize_likelihood": lambda k, a: js.maximize_likelihood(
             k, MODEL, {"keep": a}, YS, **fit
         ).params["keep"],

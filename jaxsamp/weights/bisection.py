@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.special import ndtri
 
 from jaxsamp._jax.loops import if_any
 from jaxsamp.core.arrays import promote
@@ -12,9 +13,11 @@ from jaxsamp.core.trees import first_row, is_float, select
 from jaxsamp.weights.logspace import Weights
 
 # The share of a level's Monte Carlo error that the search may leave.
-_TOLERANCE = 0.2
+_TOLERANCE = 0.1
 # A round ends by shrinking the bracket to the samples in it, which settles ties and long tails.
-_HALVINGS, _MOST_ROUNDS = 12, 256
+_CUTS, _MOST_ROUNDS = 12, 256
+# Its first cuts go where the quantile would be if the samples were normal. The rest halve.
+_GUESSES = 5
 
 
 class _Bracket(NamedTuple):
@@ -38,6 +41,7 @@ def rough_quantiles(weights: Weights, values: jax.Array, levels: jax.Array) -> j
     samples = jnp.moveaxis(jnp.clip(values, -top, top), 0, -1)
     levels = levels.astype(mass.dtype).reshape(-1, *(1,) * (values.ndim - 1))
     slack = _TOLERANCE * jnp.sqrt(levels * (1 - levels) / weights.ess)
+    edge = 0.4 / len(values)
 
     def ends(bracket: _Bracket) -> tuple[jax.Array, jax.Array]:
         above, under = samples > bracket.floor[..., None], samples <= bracket.ceiling[..., None]
@@ -47,16 +51,23 @@ def rough_quantiles(weights: Weights, values: jax.Array, levels: jax.Array) -> j
         )
 
     def is_heavy(bracket: _Bracket) -> jax.Array:
-        return bracket.up_to - bracket.below > slack
+        return jnp.minimum(levels - bracket.below, bracket.up_to - levels) > slack
+
+    def score(share: jax.Array) -> jax.Array:
+        return ndtri(jnp.clip(share, edge, 1 - edge))
 
     def narrow(state: tuple) -> tuple:
         count, bracket, least, most = state
 
-        def halve(turn: tuple[int, _Bracket]) -> tuple[int, _Bracket]:
+        def cut(turn: tuple[int, _Bracket]) -> tuple[int, _Bracket]:
             done, old = turn
             low, high = jnp.maximum(old.floor, least), jnp.minimum(old.ceiling, most)
-            middle = low / 2 + high / 2
-            middle = jnp.where(middle < high, jnp.floor(middle) if spacing else middle, low)
+            share = (score(levels) - score(old.below)) / (score(old.up_to) - score(old.below))
+            share = jnp.where((done < _GUESSES) & (share > 0) & (share < 1), share, 0.5)
+            middle = (low * (1 - share) + high * share).astype(low.dtype)
+            if spacing:
+                middle = jnp.maximum(jnp.floor(middle), old.floor + 1)
+            middle = jnp.where(middle < high, jnp.maximum(middle, low), low)
             found = jnp.where(samples <= middle[..., None], mass, 0).sum(-1)
             lower = old._replace(ceiling=middle, up_to=found)
             upper = old._replace(floor=middle, below=found)
@@ -66,9 +77,9 @@ def rough_quantiles(weights: Weights, values: jax.Array, levels: jax.Array) -> j
         def goes_on(turn: tuple[int, _Bracket]) -> jax.Array:
             done, old = turn
             width = jnp.minimum(old.ceiling, most) - jnp.maximum(old.floor, least - spacing)
-            return (done == 0) | (done < _HALVINGS) & (is_heavy(old) & (width > spacing)).any()
+            return (done == 0) | (done < _CUTS) & (is_heavy(old) & (width > spacing)).any()
 
-        bracket = lax.while_loop(goes_on, halve, (0, bracket))[1]
+        bracket = lax.while_loop(goes_on, cut, (0, bracket))[1]
         if not spacing:
             return count + 1, bracket, *ends(bracket)
         # A bracket that holds one whole number needs no search for its ends.

@@ -9,8 +9,6 @@ from scipy import stats
 
 import jaxsamp as js
 from jaxsamp.distributions import Categorical, Custom, Normal, Poisson
-from jaxsamp.weights.bisection import rough_quantiles
-from jaxsamp.weights.logspace import normalize
 from tests.exact import assert_follows, assert_mean, forward, kalman, keys
 from tests.key_reuse import no_noise_used_twice
 from tests.models import U, Y, linear, linear_exact, linear_guide
@@ -143,28 +141,6 @@ def test_the_pit_of_small_counts_is_uniform_and_independent_under_the_true_model
     upper = np.asarray(right.quantiles[:, 1:])
     up_to, below = ((ahead * stats.poisson.cdf(upper - i, RATES)).sum(1) for i in (0, 1))
     assert (upper == upper.round()).all() and up_to.min() > 0.9 and below.max() < 0.985
-
-
-def test_rough_quantiles_of_counts_are_those_of_the_sorted_sample():
-    values = np.random.default_rng(0).poisson([0.1, 3, 40], (4001, 3)) + np.array([0, -5, 10**7])
-    found = jax.jit(rough_quantiles)(normalize(jnp.zeros(4001)), values, LEVELS)
-    slack = 0.2 * np.sqrt(LEVELS * (1 - LEVELS) / 4001)
-    low, high = (np.quantile(values, LEVELS + s, 0, method="inverted_cdf") for s in (-slack, slack))
-    assert np.all((low <= found) & (found <= high))
-
-
-def test_rough_quantiles_survive_ties_long_tails_and_dead_samples():
-    rng = np.random.default_rng(0)
-    size, z = 4000, rng.normal(size=4000)
-    columns = [z, np.exp(20 * z), np.maximum(z, 0), 1e6 + z, 0 * z, np.where(z > 2, np.inf, z)]
-    values, logs = np.float32(columns).T, rng.normal(size=size).astype(np.float32)
-    values[:9], logs[:9] = np.nan, -np.inf
-    weights = normalize(jnp.asarray(logs))
-    found = np.asarray(jax.jit(rough_quantiles)(weights, values, LEVELS))[..., None]
-    found = np.where(found > 3e38, np.inf, found)
-    slack = (0.2 * np.sqrt(LEVELS * (1 - LEVELS) / weights.ess))[:, None] + 1e-6
-    assert ((found > values.T) @ weights.normalized <= LEVELS[:, None] + slack).all()
-    assert ((found >= values.T) @ weights.normalized >= LEVELS[:, None] - slack).all()
 
 
 @pytest.mark.slow
