@@ -89,7 +89,7 @@ def _map(
         rounds = math.ceil(num_runs / (limit * threads * num_devices))
         size = math.ceil(num_runs / (rounds * threads * num_devices))
         # Traced again as a batch, so that the rules of `vmap` are part of what is compared.
-        chunk = Program(_batched(program, size), captured, _rows_like(one_run, size))
+        chunk = Program(_batched(program, size * num_devices), captured, _rows_like(one_run, size))
         inputs = chunk.take_captured(), captured, args
         if is_whole := size == num_runs and num_devices == 1 and not progress:
             run: Any = executable(chunk)
@@ -113,12 +113,12 @@ def _map(
     return results
 
 
-def _batched(program: Program, size: int) -> Callable[..., PyTree]:
+def _batched(program: Program, num_runs: int) -> Callable[..., PyTree]:
     def alone(captured: list[Any], args: PyTree) -> PyTree:
         return jax.tree.map(lambda x: jnp.asarray(x)[None], program(captured, first_row(args)))
 
     # One run needs no `vmap`, which takes as long as the tracing did.
-    return alone if size == 1 else jax.vmap(program, (None, 0))
+    return alone if num_runs == 1 else jax.vmap(program, (None, 0))
 
 
 def _rows_like(row: PyTree, count: int) -> PyTree:

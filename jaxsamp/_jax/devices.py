@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -100,7 +101,10 @@ def here(tree: PyTree) -> PyTree:
 
 def portable(fn: Callable[..., PyTree], *like: PyTree) -> Callable[..., PyTree]:
     """Under `jit`, `fn` for arguments on our mesh, though what it captures may be on another."""
-    program = Program(fn, *jax.tree.map(lambda x: describe_aval(jax.typeof(x)), like))
+    return _bound(Program(fn, *jax.tree.map(lambda x: describe_aval(jax.typeof(x)), like)))
+
+
+def _bound(program: Program) -> Callable[..., PyTree]:
     with jax.core.eval_context():
         return functools.partial(program, here(program.captured))
 
@@ -111,9 +115,39 @@ def on_each(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return jax.shard_map(fn, mesh=mesh(), in_specs=whole, out_specs=rows, check_vma=False)
 
 
-def split(tree: PyTree) -> PyTree:
-    """Under `jit`, share out the leading axis of each leaf among the devices."""
-    return jax.lax.with_sharding_constraint(tree, sharding(RUNS))
+def split(flags: PyTree, tree: PyTree) -> PyTree:
+    """Under `jit`, share out the rows of each leaf whose flag is set, and copy the others."""
+    layout = jax.tree.map(lambda flag: sharding(RUNS) if flag else sharding(), flags)
+    return jax.lax.with_sharding_constraint(tree, layout)
+
+
+def settle(flags: PyTree, tree: PyTree) -> PyTree:
+    """`split` for the results of a `jit`, whose rows have to be copied unless they share evenly."""
+    count = len(usable())
+    return split(jax.tree.map(lambda flag, x: flag and len(x) % count == 0, flags, tree), tree)
+
+
+def apart(fn: Callable[[PyTree], PyTree], flags: PyTree, tree: PyTree) -> PyTree:
+    """Under `jit`, update the flagged leaves by `fn`, each device its own rows, with no traffic."""
+    count = len(usable())
+
+    def fill(flag: bool, x: jax.Array) -> jax.Array:
+        spare = -len(x) % count if flag else 0
+        return jnp.concatenate([x, *[x[-1:]] * spare]) if spare else x
+
+    def share(flag: bool, x: jax.Array) -> jax.ShapeDtypeStruct:
+        like = describe_aval(jax.typeof(x))
+        return like.update(shape=(len(x) // count, *x.shape[1:])) if flag else like
+
+    filled = jax.tree.map(fill, flags, tree)
+    program = Program(fn, jax.tree.map(share, flags, filled))
+    if any(jax.typeof(x).sharding.mesh.explicit_axes for x in program.captured):
+        return portable(fn, tree)(tree)  # types that name the user's mesh cannot enter `shard_map`
+    specs = jax.tree.map(lambda flag: PartitionSpec(RUNS) if flag else PartitionSpec(), flags)
+    new = jax.shard_map(
+        _bound(program), mesh=mesh(), in_specs=(specs,), out_specs=specs, check_vma=False
+    )(filled)
+    return jax.tree.map(lambda flag, x, old: x[: len(old)] if flag else x, flags, new, tree)
 
 
 def gather(tree: PyTree) -> PyTree:

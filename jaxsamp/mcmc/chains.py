@@ -89,7 +89,7 @@ def run_chains(
         samples, tally = _begin(key, kernel, initial, record, plan=plan, per_chain=per_chain)
         advance = stage(_advance, key, kernel, record, plan=plan)
         if plan.spread:
-            samples, tally = devices.everywhere((samples, tally))
+            samples, tally = _share_out(*devices.everywhere((samples, tally)))
         ticks = plan.num_warmup + plan.num_blocks * plan.block
         samples, tally = iterate(advance, samples, tally, ticks, progress, plan.block)
         return stage(_finish, plan=plan)(*devices.here((samples, tally)))
@@ -125,10 +125,16 @@ class _Plan(NamedTuple):
 
 class _Tally(NamedTuple):
     states: State
-    first_step: jax.Array
-    totals: Totals
+    first_step: Any
+    totals: Any
     moved: PyTree
     """Whether each continuous variable of each chain has moved since warm-up."""
+
+
+class _Batch(NamedTuple):
+    families: Any
+    samples: PyTree
+    tally: _Tally
 
 
 @compiled
@@ -188,36 +194,60 @@ def _advance(
 ) -> tuple[PyTree, _Tally]:
     """Take the warm-up steps, and the blocks of later steps, that begin from `start` to `stop`."""
     families = 1 + jnp.arange(plan.num_chains)  # of each chain's keys; the starts took family 0
-    steps = functools.partial(_take_steps, key, kernel, record, start, stop, plan)
-    if not plan.spread:
-        return steps(families, samples, tally)
+    tune = functools.partial(_tune, key, kernel, start, stop, plan)
+    blocks = functools.partial(_take_blocks, key, kernel, record, start, stop, plan)
+    batch = _Batch(families, samples, tally)
+    if plan.spread:
+        flags = _by_chain(batch)
+        batch = devices.split(flags, batch)
+        batch = devices.apart(blocks, flags, devices.portable(tune, batch)(batch))
+        batch = devices.settle(flags, batch)
+    else:
+        batch = blocks(tune(batch))
+    return batch.samples, batch.tally
+
+
+def _by_chain(batch: _Batch) -> _Batch:
+    """Whether each array has a row for each chain."""
     states = jax.tree.map(
-        lambda axis, x: x if axis is None else devices.split(x),
-        chain_axes(tally.states),
-        tally.states,
-        is_leaf=lambda x: x is None,
+        lambda x: x == 0, chain_axes(batch.tally.states), is_leaf=lambda x: x is None
     )
-    shares = *devices.split((families, samples)), tally._replace(states=states)
-    return devices.gather(devices.portable(steps, *shares)(*shares))
+    return jax.tree.broadcast(_Batch(True, True, _Tally(states, False, True, True)), batch)
 
 
-def _take_steps(
-    key: Key,
-    kernel: Kernel,
-    record: Any,
-    start: jax.Array,
-    stop: jax.Array,
-    plan: _Plan,
-    families: jax.Array,
-    samples: PyTree,
-    tally: _Tally,
-) -> tuple[PyTree, _Tally]:
+@compiled
+def _share_out(samples: PyTree, tally: _Tally) -> tuple[PyTree, _Tally]:
+    batch = _Batch(None, samples, tally)
+    return devices.settle(_by_chain(batch), batch)[1:]
+
+
+def _tune(
+    key: Key, kernel: Kernel, start: jax.Array, stop: jax.Array, plan: _Plan, batch: _Batch
+) -> _Batch:
+    families, _, tally = batch
+    if not plan.num_warmup or not has_tuning(tally.states):
+        return batch
+
     def warm_up(step: jax.Array, states: State) -> State:
         def one(key: Key, state: State) -> tuple[State, None]:
             return kernel.warm_up(key, state, step, plan.num_warmup), None
 
         return each_chain(one, derive(key, tally.first_step + step, families), states)[0]
 
+    warmed = lax.fori_loop(start, jnp.minimum(stop, plan.num_warmup), warm_up, tally.states)
+    return batch._replace(tally=tally._replace(states=warmed))
+
+
+def _take_blocks(
+    key: Key,
+    kernel: Kernel,
+    record: Any,
+    start: jax.Array,
+    stop: jax.Array,
+    plan: _Plan,
+    batch: _Batch,
+) -> _Batch:
+    families, samples, tally = batch
     # With nothing to tune, warm-up is blocks that keep nothing, numbered up to -1. That is faster,
     # and half as much to compile.
     num_idle = 0 if has_tuning(tally.states) else plan.num_warmup
@@ -256,10 +286,8 @@ def _take_steps(
         ahead = jnp.maximum(tick - plan.num_warmup, -num_idle)
         return jnp.where(ahead == -num_idle, ahead // plan.block, -(-ahead // plan.block))
 
-    if plan.num_warmup > num_idle:
-        warmed = lax.fori_loop(start, jnp.minimum(stop, plan.num_warmup), warm_up, tally.states)
-        tally = tally._replace(states=warmed)
-    return lax.fori_loop(first_block(start), first_block(stop), take_block, (samples, tally))
+    ends = first_block(start), first_block(stop)
+    return _Batch(families, *lax.fori_loop(*ends, take_block, (samples, tally)))
 
 
 def _finish(draws: PyTree, tally: _Tally, *, plan: _Plan) -> Chains:

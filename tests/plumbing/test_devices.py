@@ -191,6 +191,28 @@ def test_two_devices_take_arrays_from_anywhere():
 
 
 @pytest.mark.slow
+def test_chains_need_no_traffic_after_warm_up(tmp_path, monkeypatch):
+    code = """
+    import pathlib, re
+    def draws(count, warmup):
+        kernel = js.slice_sampler(lambda x: -(x**2).sum())
+        sizes = {"num_chains": count, "num_warmup": warmup, "num_samples": 50}
+        return js.run_chains(key, kernel, np.zeros(2), **sizes).samples
+
+    spread = [draws(4, 0)]
+    programs = [x.read_text() for x in pathlib.Path(FOLDER).glob("*after_optimizations.txt")]
+    assert any("f32[2,50,2]" in x and "while(" in x for x in programs)
+    assert not any(re.search("all-(gather|reduce|to-all)|collective-permute", x) for x in programs)
+    spread += [draws(3, 0), draws(1, 0), draws(4, 3)]
+    with jax.default_device(jax.devices()[0]):
+        for x, y in zip(spread, [draws(4, 0), draws(3, 0), draws(1, 0), draws(4, 3)]):
+            np.testing.assert_allclose(x, y, atol=1e-3)
+    """
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path}")
+    output_of(python(SETUP + code.replace("FOLDER", repr(str(tmp_path))), 0, 1, 0))
+
+
+@pytest.mark.slow
 def test_a_slow_host_keeps_the_same_schedule():
     code = """
     from jaxsamp._jax import loops
