@@ -95,6 +95,6 @@ def rough_quantiles(weights: Weights, values: jax.Array, levels: jax.Array) -> j
     shape = len(levels), *values.shape[1:]
     far, none = jnp.full(shape, jnp.inf, values.dtype), jnp.zeros(shape, mass.dtype)
     whole = _Bracket(-far, far, none, none + 1)
-    extremes = (jnp.broadcast_to(x, shape) for x in ends(first_row(whole)))
-    _, bracket, least, most = lax.while_loop(is_open, narrow, (0, whole, *extremes))
+    least, most = (jnp.broadcast_to(x, shape) for x in ends(first_row(whole)))
+    _, bracket, least, most = lax.while_loop(is_open, narrow, (0, whole, least, most))
     return jnp.where(levels - bracket.below < bracket.up_to - levels, least, most)
