@@ -23,6 +23,7 @@ from jaxsamp._jax.retracing import trace_afresh
 from jaxsamp._jax.settings import user_settings
 from jaxsamp.core.arrays import as_count, as_rows, leading_size
 from jaxsamp.core.resolution import require_resolved_floats
+from jaxsamp.core.struct import Struct
 from jaxsamp.core.trees import PyTree, describe_row, first_row, is_key
 
 # On a CPU, arrays of this many elements stay in cache and still hide the cost of each operation.
@@ -42,7 +43,8 @@ def map_runs(
 
     Args:
         fn: any function of one run. It is traced on each call, and compiled when it has changed.
-        *batched_args: pytrees of arrays whose leading axis counts the runs.
+        *batched_args: pytrees of arrays whose leading axis counts the runs. A list is such an
+            axis, with an item for each run, so hold the parts of one run in a tuple or a dict.
         chunk_size: how many runs a core or a device takes at once. By default, as many as fit in
             a CPU's cache or an accelerator's memory.
         progress: show a bar. Under `jit`, `vmap` or `grad` there is none, and one device is used.
@@ -52,6 +54,7 @@ def map_runs(
     """
     if not callable(fn):
         raise TypeError(f"map_runs takes a function first, and got {type(fn).__name__}.")
+    _refuse_square_lists(batched_args)
     args = tuple(
         as_rows(arg, f"Argument {i + 1} of map_runs", _FIX, require_resolved_floats)
         for i, arg in enumerate(batched_args)
@@ -60,6 +63,18 @@ def map_runs(
     limit = None if chunk_size is None else as_count(chunk_size, "chunk_size")
     with devices.own_layout():
         return _map(fn, jax.tree.map(_batchable, devices.here(args)), num_runs, limit, progress)
+
+
+def _refuse_square_lists(args: PyTree) -> None:
+    """With any other list, `vmap`'s reading and ours differ in their number of runs."""
+    for node in jax.tree.leaves(args, is_leaf=lambda x: isinstance(x, list | Struct)):
+        lengths = {getattr(x, "shape", ())[:1] for x in node} if isinstance(node, list) else None
+        if lengths and lengths == {(len(node),)} and len(node) > 1:
+            raise ValueError(
+                f"map_runs got a list of {len(node)} arrays of {len(node)} rows, and either could "
+                "count the runs. For an array for each run, pass np.stack(items). For the parts of "
+                "one argument, pass tuple(items)."
+            )
 
 
 def _map(

@@ -41,8 +41,8 @@ class Filtering(FeynmanKac):
     jump_guard: jax.Array | None = dataclasses.field(default=None, kw_only=True)
     """If a density can jump with the state: zero, whose derivative refuses what it must."""
     look_ahead: Callable[..., Any] | None = dataclasses.field(default=None, kw_only=True)
-    bias: Any = dataclasses.field(default=0.0, kw_only=True)
-    """How far low the log-likelihood may be, beyond what the run itself can show."""
+    unseen_error: Any = dataclasses.field(default=0.0, kw_only=True)
+    """The log-likelihood's error from weight that the run itself will seldom see."""
 
     @property
     def is_bootstrap(self) -> Any:

@@ -68,22 +68,22 @@ def look_ahead(
             lambda: _trial(derive(key, 0, 8), plain, resampling, smoother, twist, has_one_peak),
             lambda: (jnp.array(False), jnp.zeros((), path.dtype)),
         )
-        helps, bias = select(is_sure, (True, 0), verdict)
-        return twist, helps & is_sound, bias, is_smooth, path, factors
+        helps, unseen = select(is_sure, (True, 0), verdict)
+        return twist, helps & is_sound, unseen, is_smooth, path, factors
 
     try:
         program = Program(fit)
     except (ValueError, TypeError, NotImplementedError):
         # The model has no derivative, as with a callback. A mistake in it raises again in the run.
         return plain, rows
-    twist, helps, bias, is_smooth, path, factors = program(lax.stop_gradient(program.captured))
+    twist, helps, unseen, is_smooth, path, factors = program(lax.stop_gradient(program.captured))
 
     def last_pass() -> tuple[PyTree, jax.Array]:
         return fitted_twist(smoother, path, factors)[0].here, helps & is_smooth
 
     here = differentiated_as(twist.here, lambda: zero_gradient_on_failure(last_pass))
     model, rows = _twisted(plain, smoother, twist._replace(here=here), helps)
-    return dataclasses.replace(model, bias=jnp.where(helps, bias, 0)), rows
+    return dataclasses.replace(model, unseen_error=jnp.where(helps, unseen, 0)), rows
 
 
 def _twisted(plain: Filtering, smoother: Smoother, twist: Twist, on: Any) -> tuple[Twisted, Row]:
@@ -165,7 +165,7 @@ def _trial(
     twist: Twist,
     has_one_peak: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """Whether the twist helps, and how far low the mass that it misses would leave its estimate."""
+    """Whether the twist helps, and the error from the mass that its own run will seldom see."""
     size = max(plain.num_particles, _FEWEST_ON_TRIAL)
     plain, active = dataclasses.replace(plain, num_particles=size), smoother.active
     levels = smoother.log_fits(twist.here.centre)[1:]
@@ -188,8 +188,10 @@ def _trial(
     # unless that may be another peak.
     missed *= jnp.exp(-jnp.where(has_one_peak, jnp.maximum(lead, 0), 0))
     missed += jnp.maximum(-lead - doubt, 0)
-    helps = (1.5 * (variance + missed + missed**2) < plain_variance) | (lead > doubt + missed)
-    return helps, missed.astype(levels.dtype)
+    # Most runs lie low by that much, and the rare ones that find it add as much again in variance.
+    unseen = missed + missed**2
+    helps = (1.5 * (variance + unseen) < plain_variance) | (lead > doubt + missed)
+    return helps, jnp.sqrt(unseen).astype(levels.dtype)
 
 
 class _Tally(NamedTuple):

@@ -248,7 +248,7 @@ def _as_result(
     kept = memory._replace(since_start=None, lineage=memory.lineage.packed())
     return FilterResult(
         log_likelihood=likelihood.value,
-        log_likelihood_error=only_where(ok, jnp.sqrt(variance + model.bias**2)),
+        log_likelihood_error=only_where(ok, jnp.sqrt(variance + model.unseen_error**2)),
         log_likelihood_steps=likelihood.steps,
         mean=reports.mean,
         mean_error=reports.mean_error,

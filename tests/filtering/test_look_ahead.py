@@ -5,7 +5,16 @@ import pytest
 from scipy import stats
 
 import jaxsamp as js
-from jaxsamp.distributions import Binomial, Categorical, Cauchy, Custom, Gamma, Normal, Poisson
+from jaxsamp.distributions import (
+    Binomial,
+    Categorical,
+    Cauchy,
+    Custom,
+    Gamma,
+    Normal,
+    Poisson,
+    StudentT,
+)
 from jaxsamp.filtering import look_ahead
 from tests.exact import approx, assert_likelihood, assert_mean, keys, on_grid, pdf, slope
 from tests.filtering.test_marginal import PUSHES, READINGS, tracker, tracker_exact
@@ -185,6 +194,27 @@ def test_a_sharp_mode_that_is_left_out_shows_in_the_error_or_the_status():
         np.mean((np.abs(found.value - exact) > 3 * found.standard_error) & (found.status == 0))
         < 0.1
     )
+
+
+@pytest.mark.slow
+def test_the_stated_error_covers_heavy_tails():
+    model = js.StateSpaceModel(
+        lambda p: Normal(0.0, 10.0),
+        lambda p, x, u: Normal(0.7 * x, 7.0),
+        lambda p, x, u: StudentT(4.0, x, 5.0),
+    )
+    ys, points = (
+        np.asarray(js.simulate(jax.random.key(0), model, None, 40).observations),
+        np.linspace(-120, 120, 700),
+    )
+    fits = stats.t.pdf(ys[:, None], 4, points, 5)
+    exact = on_grid(
+        points, lambda x: pdf(x, 0, 10), lambda t, x, later: pdf(later, 0.7 * x, 7), fits
+    )[0]
+    runs = js.check(estimates(model, None, ys, 2000, 256))
+    gaps = np.asarray(runs.value - exact)
+    assert gaps.std() < 0.25 and np.median(runs.standard_error) < 1.5 * gaps.std()
+    assert (np.abs(gaps) > 3 * runs.standard_error).mean() < 0.012
 
 
 def test_a_model_with_no_derivative_moves_as_it_would(key):

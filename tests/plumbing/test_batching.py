@@ -37,6 +37,14 @@ def test_gradients_keys_and_no_runs():
     assert js.map_runs(jnp.sin, np.zeros((0, 2))).shape == (0, 2)
 
 
+def test_a_list_holds_runs_unless_it_could_as_well_hold_parts():
+    parts = [np.arange(3.0), np.full(3, 10.0)]
+    assert js.map_runs(jnp.sum, parts).tolist() == [3, 30]
+    assert js.map_runs(sum, tuple(parts)).tolist() == [10, 11, 12]
+    with pytest.raises(ValueError, match="either could count the runs"):
+        js.map_runs(lambda p: sum(p["parts"]), {"parts": [x[:2] for x in parts]})
+
+
 def test_mistakes():
     with pytest.raises(ValueError, match="leading axis"):
         js.map_runs(one, keys(3), {"a": 0.8, "n": np.arange(3)})
