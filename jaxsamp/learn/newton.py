@@ -27,7 +27,9 @@ _FURTHEST = 1e8
 # A frame fits if the information in it is within this factor of the identity.
 _MISFIT = 5
 _FIRST_FRAME, _MOST_GROWTH, _MOST_SHRINKAGE, _MOST_SHRINKAGE_IN_NOISE = 0.1, 10, 30, 2
-_MOST_BLUR, _CLOSING = 0.06, 0.9
+# Gradients must get the information this sharp within so many quiet rounds, as a few will show.
+_MOST_BLUR, _MOST_AVERAGED, _TRIAL = 0.06, 16, 4
+_CLOSING = 0.9
 _PATIENCE = 7
 # Judging another method's end takes a round for every six of its steps, within these limits.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 6, 16
@@ -59,13 +61,24 @@ class Search(NamedTuple):
         """The sd of one estimate of the log-likelihood."""
         return jnp.sqrt(self.survey.variance.sum())
 
+    @property
+    def is_sharp(self) -> jax.Array:
+        """Whether the information is known well enough."""
+        return self.survey.blur < _MOST_BLUR
+
+    @property
+    def is_swamped(self) -> jax.Array:
+        """Whether the surveys are too noisy for their mean to become sharp soon."""
+        foreseen = self.survey.blur * jnp.sqrt(self.num_quiet / _MOST_AVERAGED)
+        return (self.num_quiet >= _TRIAL) & ~self.is_sharp & (foreseen > _MOST_BLUR)
+
     def has_settled(self, tolerance: float) -> jax.Array:
         """Whether the point is at a maximum, to within about `tolerance`."""
         return (self.num_quiet >= 2) & self.fits & (self.shortfall < tolerance)
 
     def is_done(self, tolerance: float) -> jax.Array:
         """Whether it has settled, and the information is known well enough."""
-        return self.has_settled(tolerance) & (self.survey.blur < _MOST_BLUR)
+        return self.has_settled(tolerance) & self.is_sharp
 
 
 def begin(surface: Surface, point: jax.Array) -> Search:
@@ -73,7 +86,7 @@ def begin(surface: Surface, point: jax.Array) -> Search:
     frame = _FIRST_FRAME * surface.by_series(FreeSpace.units)[..., None] * jnp.eye(point.shape[1])
     zeros, zero = jnp.zeros_like(point), jnp.zeros((), point.dtype)
     reading = Reading(zero - jnp.inf, zero, jnp.zeros((), jnp.int32))
-    survey = Survey(zeros, 0 * frame, zeros, zeros[:, 0], zeros[0] + 1, zero)
+    survey = Survey(zeros, 0 * frame, 0 * frame, zeros[:, 0], zeros[0] + 1, zero)
     return strongly_typed(
         Search(point, reading, point, frame, survey, 0, False, _PATIENCE, zero + jnp.inf)
     )
@@ -115,7 +128,7 @@ def improve(
         return surface.pool(apply(change.mT, survey.slope))
 
     gain = surface.total(slope(mean) ** 2) / 2
-    by_chance = apply(change.mT**2, mean.slope_variance).sum() / 2
+    by_chance = diagonal(in_frame(mean.slope_covariance, change)).sum() / 2
     allowance = 2 * weight * by_chance * (1 + 3 * (2 / surface.space.size) ** 0.5)
     is_quiet = (fits | is_noisy & ~waits) & (gain < tolerance + allowance)
     if moves:
@@ -132,7 +145,7 @@ def improve(
     change = product(change, _alignment(surface, product(old.frame, change)))
     mean = mean._replace(
         slope=apply(change.mT, mean.slope),
-        slope_variance=apply(change.mT**2, mean.slope_variance),
+        slope_covariance=in_frame(mean.slope_covariance, change),
         information=in_frame(mean.information, change),
         reach=reach,
         blur=jnp.hypot((1 - weight) * old.survey.blur, weight * blur),

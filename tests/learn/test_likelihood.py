@@ -89,8 +89,9 @@ def test_iterated_filtering_arrives_on_raw_data(name, key):
 
 
 @pytest.mark.slow
-def test_the_gradient_fit_of_a_model_that_cannot_look_ahead(key):
-    ys, us, best = problem("years")
+@pytest.mark.parametrize("name", ["years", "a coefficient near 1"])
+def test_the_gradient_fit_of_a_model_that_cannot_look_ahead(name, key):
+    ys, us, best = problem(name)
     fit = js.maximize_likelihood(
         key,
         wrapped(model, "transition"),
@@ -100,8 +101,9 @@ def test_the_gradient_fit_of_a_model_that_cannot_look_ahead(key):
         num_particles=500,
         constraints=CONSTRAINTS,
     )
-    assert exact(js.check(fit).params, ys, us) > best.value - 0.5
-    assert errors_of(fit) == approx(best.errors, rel=0.2)
+    assert exact(js.check(fit).params, ys, us) > best.value - 0.05
+    assert fit.log_likelihood == approx(best.value, abs=4 * fit.log_likelihood_error + 0.05)
+    assert errors_of(fit) == approx(best.errors, rel=0.1)
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import pytest
 import jaxsamp as js
 from tests.exact import approx
 from tests.learn.regression import CONSTRAINTS, PLAIN, TRUTH, exact, maximum, model, simulate
+from tests.models import wrapped
 
 LENGTHS, MEANS = [60, 25, 40, 8], np.array([50.0, -20.0, 0.0, 300.0])
 US = [100 + 10 * np.random.default_rng(n).normal(size=n) for n in LENGTHS]
@@ -35,6 +36,14 @@ def test_the_gradient_fit_of_a_panel(best, key):
     assert log_likelihood(as_vector(js.check(fit).params)) > best.value - 0.05
     assert as_vector(fit.standard_errors) == approx(best.errors, rel=0.05)
     assert fit.log_likelihood == approx(best.value, abs=0.05)
+
+
+@pytest.mark.slow
+def test_the_gradient_fit_of_a_panel_that_cannot_look_ahead(best, key):
+    hidden = wrapped(model, "transition")
+    fit = js.maximize_likelihood(key, hidden, START, PANEL, num_particles=300, constraints=HELD)
+    assert log_likelihood(as_vector(js.check(fit).params)) > best.value - 0.05
+    assert as_vector(fit.standard_errors) == approx(best.errors, rel=0.1)
 
 
 @pytest.mark.slow
