@@ -44,8 +44,8 @@ class Survey(NamedTuple):
 
     slope: jax.Array
     information: jax.Array
-    slope_covariance: jax.Array
-    """The Monte Carlo covariance of `slope`. Its diagonal alone would grow with each new frame."""
+    slope_variance: jax.Array
+    """The Monte Carlo variance of each component of `slope`."""
     variance: jax.Array
     """That of one filter's log-likelihood."""
     reach: jax.Array
@@ -82,14 +82,14 @@ def from_gradients(
         [centre.is_sound, sides.is_sound.all(0) & is_finite((ahead, behind)) & (reach.min() >= 1)]
     )
     slope, variance = _moments(jnp.concatenate([slopes, (ahead + behind) / 2]), counted)
-    covariance = jax.vmap(jnp.diag)(variance / jnp.maximum(counted.sum(0), 1)[:, None])
+    variance /= jnp.maximum(counted.sum(0), 1)[:, None]
     scatter = _moments(centre.values, centre.is_sound)[1]
     blur = (noise / reach**2).max() / 2**0.5
     is_felt = (centre.details != 0).any(0) | (sides.details != 0).any((0, 1))
     unused = {Status.ZERO_GRADIENT: (surface.pool(is_felt) == 0).any()}
     reading = _reading(centre)
     reading = reading._replace(status=first_failure(unused, reading.status))
-    return reading, Survey(slope, information, covariance, scatter, reach, blur)
+    return reading, Survey(slope, information, variance, scatter, reach, blur)
 
 
 def from_values(
@@ -137,8 +137,9 @@ def from_values(
     gap, slack = pool(second - outer), _SLACK * jnp.sqrt(pool(variances[..., None] + 0 * outer))
     excess = jnp.nan_to_num(gap - jnp.clip(gap, -slack, slack)) / pool(jnp.ones_like(outer))
     information = _where_sound(outer + excess, sides.is_sound[:, :size].any(0), reach)
-    covariance = jax.vmap(jnp.diag)(variances / 2)
-    survey = Survey((ahead - behind) / 2, information, covariance, variance, reach, jnp.zeros(()))
+    survey = Survey(
+        (ahead - behind) / 2, information, variances / 2, variance, reach, jnp.zeros(())
+    )
     return _reading(centre), survey
 
 

@@ -86,7 +86,7 @@ def begin(surface: Surface, point: jax.Array) -> Search:
     frame = _FIRST_FRAME * surface.by_series(FreeSpace.units)[..., None] * jnp.eye(point.shape[1])
     zeros, zero = jnp.zeros_like(point), jnp.zeros((), point.dtype)
     reading = Reading(zero - jnp.inf, zero, jnp.zeros((), jnp.int32))
-    survey = Survey(zeros, 0 * frame, 0 * frame, zeros[:, 0], zeros[0] + 1, zero)
+    survey = Survey(zeros, 0 * frame, zeros, zeros[:, 0], zeros[0] + 1, zero)
     return strongly_typed(
         Search(point, reading, point, frame, survey, 0, False, _PATIENCE, zero + jnp.inf)
     )
@@ -128,7 +128,7 @@ def improve(
         return surface.pool(apply(change.mT, survey.slope))
 
     gain = surface.total(slope(mean) ** 2) / 2
-    by_chance = diagonal(in_frame(mean.slope_covariance, change)).sum() / 2
+    by_chance = apply(change.mT**2, mean.slope_variance).sum() / 2
     allowance = 2 * weight * by_chance * (1 + 3 * (2 / surface.space.size) ** 0.5)
     is_quiet = (fits | is_noisy & ~waits) & (gain < tolerance + allowance)
     if moves:
@@ -145,7 +145,7 @@ def improve(
     change = product(change, _alignment(surface, product(old.frame, change)))
     mean = mean._replace(
         slope=apply(change.mT, mean.slope),
-        slope_covariance=in_frame(mean.slope_covariance, change),
+        slope_variance=apply(change.mT**2, mean.slope_variance),
         information=in_frame(mean.information, change),
         reach=reach,
         blur=jnp.hypot((1 - weight) * old.survey.blur, weight * blur),
