@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsamp._jax.random import Key
 from jaxsamp.core.constraints import Constraint, FreeSpace
@@ -27,9 +28,12 @@ class Surface:
         self.num_series = panel.shape[0]
         self.indices = jnp.arange(self.num_series)
         own = self.space_of(0)
-        units = [rule.has_units(x.shape) for rule, x in zip(own.rules, own.leaves, strict=True)]
+        units = [
+            np.broadcast_to(own.rules[i].has_units(own.leaves[i].shape), shape).ravel()
+            for i, shape in own.shapes.items()
+        ]
         self.is_shared = own.per_coordinate(self.specific) == 0
-        self.is_bent = own.per_coordinate(own.structure.unflatten(units)) == 0
+        self.is_bent = ~np.concatenate(units)
         """Which columns are logarithms or ratios, in which a step of 1 is always a long one."""
 
     def space_of(self, index: Any) -> FreeSpace:
