@@ -92,12 +92,13 @@ class _Progress(NamedTuple):
 class _Newton(FilterMethod):
     tolerance = 0.4
 
-    def begin(self, key: Key) -> _Progress:
+    def begin(self, key: Key) -> PyTree:
         surface = self.surface
         search = newton.begin(surface, surface.point(self.space.position))
         return _Progress(search, search, 0, jnp.array(False))
 
-    def advance(self, key: Key, number: jax.Array, params: PyTree, old: _Progress) -> Step:
+    def advance(self, key: Key, number: jax.Array, params: PyTree, carry: PyTree) -> Step:
+        old: _Progress = carry
         surface, search = self.surface, old.search
         # Values need only come near the top, from where the stencil goes on.
         aim = jnp.where(old.by_values, self.tolerance, _AIM)

@@ -76,7 +76,7 @@ class Search(NamedTuple):
         """Whether the point is at a maximum, to within about `tolerance`."""
         return (self.num_quiet >= 2) & self.fits & (self.shortfall < tolerance)
 
-    def is_done(self, tolerance: float) -> jax.Array:
+    def is_done(self, tolerance: Any) -> jax.Array:
         """Whether it has settled, and the information is known well enough."""
         return self.has_settled(tolerance) & self.is_sharp
 

@@ -104,7 +104,7 @@ def sharpen(key: Key, surface: Surface, search: Search, is_due: jax.Array) -> Se
         survey=search.survey._replace(information=end.information * scale, blur=end.blur),
         num_quiet=end.num_quiet,
         fits=True,
-        shortfall=0,
+        shortfall=jnp.zeros(()),
     )
     return select(is_due, cast_like(sharp, search), search)
 
