@@ -1,6 +1,7 @@
 """Running a batch of chains."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,13 +18,14 @@ from jaxsamp._jax.random import Key, as_key, derive, split_key
 from jaxsamp._jax.user_code import as_optional_function
 from jaxsamp.core.arrays import as_count, as_rows, leading_size
 from jaxsamp.core.resolution import require_resolved_floats
-from jaxsamp.core.trees import PyTree, invalid_value, only_where
+from jaxsamp.core.trees import PyTree, only_where
 from jaxsamp.distributions import tree
 from jaxsamp.mcmc.batch import chain_axes, each_chain, has_tuning, resume_chains, start_chains
 from jaxsamp.mcmc.foreign import as_kernel
 from jaxsamp.mcmc.kernel import NO_GRADIENT, Kernel, State, Totals
 from jaxsamp.mcmc.result import Chains, ChainsState, conclude
 
+_LANES = 8
 _ONE_EACH = "With per_chain=True, give every variable a row for each chain."
 
 
@@ -87,7 +89,7 @@ def run_chains(
         samples, tally = _begin(key, kernel, initial, record, plan=plan, per_chain=per_chain)
         advance = stage(_advance, key, kernel, record, plan=plan)
         if plan.spread:
-            samples, tally = devices.everywhere((samples, tally))
+            samples, tally = _share_out(*devices.everywhere((samples, tally)))
         ticks = plan.num_warmup + plan.num_blocks * plan.block
         samples, tally = iterate(advance, samples, tally, ticks, progress, plan.block)
         return stage(_finish, plan=plan)(*devices.here((samples, tally)))
@@ -110,19 +112,29 @@ class _Plan(NamedTuple):
 
     @property
     def num_blocks(self) -> int:
-        return -(-self.num_steps // self.max_block)
+        return -(-self.num_steps // self.block)
 
     @property
     def block(self) -> int:
-        return -(-self.num_steps // self.num_blocks)
+        """The steps in a block. One that divides the run needs no mask, and is stored faster."""
+        even = math.ceil(self.num_steps / math.ceil(self.num_steps / self.max_block))
+        # Noise is vectorised along a block, which should fill its vectors.
+        sizes = (n for n in range(even, (even - 1) // 2, -1) if n % _LANES <= 1)
+        return next((n for n in sizes if self.num_steps % n == 0), even)
 
 
 class _Tally(NamedTuple):
     states: State
-    first_step: jax.Array
-    totals: Totals
+    first_step: Any
+    totals: Any
     moved: PyTree
     """Whether each continuous variable of each chain has moved since warm-up."""
+
+
+class _Batch(NamedTuple):
+    families: Any
+    samples: PyTree
+    tally: _Tally
 
 
 @compiled
@@ -141,9 +153,7 @@ def _begin(
 
     draws, totals, moved = jax.eval_shape(lambda: each_chain(one, keys, states)[1])
     shape = plan.num_chains, plan.num_samples
-    samples = jax.tree.map(
-        lambda x: jnp.full(shape + x.shape[2:], invalid_value(x.dtype), x.dtype), draws
-    )
+    samples = jax.tree.map(lambda x: jnp.zeros(shape + x.shape[2:], x.dtype), draws)
     return samples, _Tally(states, first, *jax.tree.map(jnp.zeros_like, (totals, moved)))
 
 
@@ -184,36 +194,60 @@ def _advance(
 ) -> tuple[PyTree, _Tally]:
     """Take the warm-up steps, and the blocks of later steps, that begin from `start` to `stop`."""
     families = 1 + jnp.arange(plan.num_chains)  # of each chain's keys; the starts took family 0
-    steps = functools.partial(_take_steps, key, kernel, record, start, stop, plan)
-    if not plan.spread:
-        return steps(families, samples, tally)
+    tune = functools.partial(_tune, key, kernel, start, stop, plan)
+    blocks = functools.partial(_take_blocks, key, kernel, record, start, stop, plan)
+    batch = _Batch(families, samples, tally)
+    if plan.spread:
+        flags = _by_chain(batch)
+        batch = devices.split(flags, batch)
+        batch = devices.apart(blocks, flags, devices.portable(tune, batch)(batch))
+        batch = devices.settle(flags, batch)
+    else:
+        batch = blocks(tune(batch))
+    return batch.samples, batch.tally
+
+
+def _by_chain(batch: _Batch) -> _Batch:
+    """Whether each array has a row for each chain."""
     states = jax.tree.map(
-        lambda axis, x: x if axis is None else devices.split(x),
-        chain_axes(tally.states),
-        tally.states,
-        is_leaf=lambda x: x is None,
+        lambda x: x == 0, chain_axes(batch.tally.states), is_leaf=lambda x: x is None
     )
-    shares = *devices.split((families, samples)), tally._replace(states=states)
-    return devices.gather(devices.portable(steps, *shares)(*shares))
+    return jax.tree.broadcast(_Batch(True, True, _Tally(states, False, True, True)), batch)
 
 
-def _take_steps(
-    key: Key,
-    kernel: Kernel,
-    record: Any,
-    start: jax.Array,
-    stop: jax.Array,
-    plan: _Plan,
-    families: jax.Array,
-    samples: PyTree,
-    tally: _Tally,
-) -> tuple[PyTree, _Tally]:
+@compiled
+def _share_out(samples: PyTree, tally: _Tally) -> tuple[PyTree, _Tally]:
+    batch = _Batch(None, samples, tally)
+    return devices.settle(_by_chain(batch), batch)[1:]
+
+
+def _tune(
+    key: Key, kernel: Kernel, start: jax.Array, stop: jax.Array, plan: _Plan, batch: _Batch
+) -> _Batch:
+    families, _, tally = batch
+    if not plan.num_warmup or not has_tuning(tally.states):
+        return batch
+
     def warm_up(step: jax.Array, states: State) -> State:
         def one(key: Key, state: State) -> tuple[State, None]:
             return kernel.warm_up(key, state, step, plan.num_warmup), None
 
         return each_chain(one, derive(key, tally.first_step + step, families), states)[0]
 
+    warmed = lax.fori_loop(start, jnp.minimum(stop, plan.num_warmup), warm_up, tally.states)
+    return batch._replace(tally=tally._replace(states=warmed))
+
+
+def _take_blocks(
+    key: Key,
+    kernel: Kernel,
+    record: Any,
+    start: jax.Array,
+    stop: jax.Array,
+    plan: _Plan,
+    batch: _Batch,
+) -> _Batch:
+    families, samples, tally = batch
     # With nothing to tune, warm-up is blocks that keep nothing, numbered up to -1. That is faster,
     # and half as much to compile.
     num_idle = 0 if has_tuning(tally.states) else plan.num_warmup
@@ -235,8 +269,16 @@ def _take_steps(
         states, (draws, *news) = each_chain(
             one, derive(key, numbers, families[:, None]), tally.states
         )
-        rows = jnp.where(kept < num_live, (done + kept) // plan.thin, plan.num_samples)
-        samples = jax.tree.map(lambda a, b: a.at[:, rows].set(b, mode="drop"), samples, draws)
+
+        def store(whole: jax.Array, part: jax.Array) -> jax.Array:
+            # A slice cannot take draws whose type names the user's mesh.
+            is_alike = jax.typeof(whole).sharding == jax.typeof(part).sharding
+            if is_even and plan.thin == 1 and is_alike:  # the first block overwrites warm-up's
+                return lax.dynamic_update_slice_in_dim(whole, part, jnp.maximum(done, 0), 1)
+            rows = jnp.where(kept < num_live, (done + kept) // plan.thin, plan.num_samples)
+            return whole.at[:, rows].set(part, mode="drop")
+
+        samples = jax.tree.map(store, samples, draws)
         return samples, _Tally(states, tally.first_step, *jax.tree.map(jnp.add, [*tally[2:]], news))
 
     def first_block(tick: jax.Array) -> jax.Array:
@@ -244,10 +286,8 @@ def _take_steps(
         ahead = jnp.maximum(tick - plan.num_warmup, -num_idle)
         return jnp.where(ahead == -num_idle, ahead // plan.block, -(-ahead // plan.block))
 
-    if plan.num_warmup > num_idle:
-        warmed = lax.fori_loop(start, jnp.minimum(stop, plan.num_warmup), warm_up, tally.states)
-        tally = tally._replace(states=warmed)
-    return lax.fori_loop(first_block(start), first_block(stop), take_block, (samples, tally))
+    ends = first_block(start), first_block(stop)
+    return _Batch(families, *lax.fori_loop(*ends, take_block, (samples, tally)))
 
 
 def _finish(draws: PyTree, tally: _Tally, *, plan: _Plan) -> Chains:

@@ -119,7 +119,7 @@ def test_only_a_light_kernel_is_unrolled(key):
             scans = equations(lambda: kernel.steps(keys(9), None, kernel.init(0.0)), "scan")
         return max(x.params["unroll"] for x in scans)
 
-    assert unrolling(js.metropolis(lambda x: -(x**2), step_size=1)) == 8
+    assert unrolling(js.metropolis(lambda x: -(x**2), step_size=1)) == 9
     assert unrolling(js.nuts(lambda x: -(x**2))) == 1
 
 
@@ -181,11 +181,35 @@ def test_two_devices_take_arrays_from_anywhere():
         scale = jnp.ones(2)
         tuned = js.metropolis(lambda x: -(scale * x**2).sum())
         js.run_chains(key, tuned, scale, num_samples=1, num_warmup=9)
+        loose = jax.sharding.auto_axes(one, out_sharding=P())
+        check(one, jax.jit(jax.vmap(loose))(jax.device_put(keys, P("i"))) + 1)
     layout = {"mesh": mesh, "in_specs": P("i"), "out_specs": P("i"), "check_vma": False}
     sharded = jax.device_put(keys, NamedSharding(mesh, P("i")))
     check(one, jax.jit(jax.shard_map(jax.vmap(one), **layout))(sharded) + 1)
     """
     output_of(python(SETUP + code, 0, 1, 0))
+
+
+@pytest.mark.slow
+def test_chains_need_no_traffic_after_warm_up(tmp_path, monkeypatch):
+    code = """
+    import pathlib, re
+    def draws(count, warmup):
+        kernel = js.slice_sampler(lambda x: -(x**2).sum())
+        sizes = {"num_chains": count, "num_warmup": warmup, "num_samples": 50}
+        return js.run_chains(key, kernel, np.zeros(2), **sizes).samples
+
+    spread = [draws(4, 0)]
+    programs = [x.read_text() for x in pathlib.Path(FOLDER).glob("*after_optimizations.txt")]
+    assert any("f32[2,50,2]" in x and "while(" in x for x in programs)
+    assert not any(re.search("all-(gather|reduce|to-all)|collective-permute", x) for x in programs)
+    spread += [draws(3, 0), draws(1, 0), draws(4, 3)]
+    with jax.default_device(jax.devices()[0]):
+        for x, y in zip(spread, [draws(4, 0), draws(3, 0), draws(1, 0), draws(4, 3)]):
+            np.testing.assert_allclose(x, y, atol=1e-3)
+    """
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={tmp_path}")
+    output_of(python(SETUP + code.replace("FOLDER", repr(str(tmp_path))), 0, 1, 0))
 
 
 @pytest.mark.slow
