@@ -4,6 +4,7 @@ E. L. Ionides, C. Bretó, J. Park, R. A. Smith and A. A. King, Monte Carlo profi
 intervals for dynamic systems (2017).
 """
 
+import inspect
 import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -137,6 +138,9 @@ def profile_likelihood(
         return space.structure.unflatten([*leaves[:place], new, *leaves[place + 1 :]])
 
     if space.moving == [place]:
+        fits = maximize_likelihood, iterated_filtering
+        if unknown := set(options).difference(*(inspect.signature(x).parameters for x in fits)):
+            raise TypeError(f"The fit has no options {sorted(unknown)}.")
         fit = _evaluate
     elif fit is None:
         fit = _choose_fit(model, space, panel, options)

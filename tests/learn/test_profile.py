@@ -90,6 +90,12 @@ def test_a_mistake_is_explained(params, name, values, message, key):
         js.profile_likelihood(key, normal, params, YS, name, values, num_particles=8)
 
 
+def test_a_misspelt_option_is_refused_with_nothing_left_to_fit(key):
+    options = {"num_particles": 8, "constraints": {"mean": js.fixed}, "resamplr": "residual"}
+    with pytest.raises(TypeError, match="resamplr"):
+        js.profile_likelihood(key, normal, START, YS, "sd", VALUES, **options)
+
+
 def test_an_interval_needs_a_level_and_enough_points():
     with pytest.raises(ValueError, match="between 0 and 1"):
         as_profile(VALUES, exact(VALUES)).interval(95)
