@@ -96,18 +96,24 @@ def _twisted(plain: Filtering, smoother: Smoother, twist: Twist, on: Any) -> tup
     ), smoother.rows._replace(twist=later)
 
 
-def _smoother(plain: Filtering, rows: Row, active: jax.Array) -> Smoother | None:
-    model, params, inputs = plain.model, plain.params, first_row(rows.inputs)
+def twistable(plain: Filtering, inputs: PyTree) -> tuple[Coordinates, bool] | None:
+    """The part of the state that a twist could move, if any, and whether that is all of it."""
     state = plain.specimen(inputs)
-    moved = model.transition(params, state, inputs)
+    moved = plain.model.transition(plain.params, state, inputs)
     normals = by_leaf(moved, state)
     coordinates = Coordinates(state, (i for i, x in enumerate(normals) if x is not None))
     if not any(map(as_normal, tree.split(moved)[0])) or coordinates.size > _MOST_COORDINATES:
         return None
-    if is_narrow(state):
+    return None if is_narrow(state) else (coordinates, None not in normals)
+
+
+def _smoother(plain: Filtering, rows: Row, active: jax.Array) -> Smoother | None:
+    model, params, inputs = plain.model, plain.params, first_row(rows.inputs)
+    if (found := twistable(plain, inputs)) is None:
         return None
-    first = cast_like(tree.sample(jax.random.key(0), plain.initial()), state)
-    others = other_leaves(model, params, rows, first, len(active), None not in normals)
+    coordinates, is_whole = found
+    first = cast_like(tree.sample(jax.random.key(0), plain.initial()), plain.specimen(inputs))
+    others = other_leaves(model, params, rows, first, len(active), is_whole)
     return Smoother(model, params, rows, active, coordinates, lax.stop_gradient(others))
 
 

@@ -14,7 +14,7 @@ from jaxsamp.core.trees import PyTree, first_row
 from jaxsamp.filtering.feynman_kac import Filtering
 from jaxsamp.filtering.jumps import guard_jumps
 from jaxsamp.filtering.kalman import Kalman, exact_filter
-from jaxsamp.filtering.look_ahead import look_ahead
+from jaxsamp.filtering.look_ahead import look_ahead, twistable
 from jaxsamp.filtering.marginal import Marginalized, find_ties
 from jaxsamp.filtering.model import StateSpaceModel
 from jaxsamp.filtering.observations import Row
@@ -45,6 +45,13 @@ class Filter(Struct):
     def is_exact(self, params: PyTree, rows: Row) -> bool:
         """Whether a run is sure to sample nothing."""
         return getattr(self.model, "paths", None) == ((),) or bool(self.exact(params, rows))
+
+    def sees_ahead(self, params: PyTree, rows: Row) -> bool:
+        """Whether a run is exact, or may twist the whole state."""
+        if not self.looks_ahead or isinstance(self.model, Marginalized):
+            return self.is_exact(params, rows)
+        found = twistable(self.at(params), first_row(rows.inputs))
+        return found is not None and found[1]
 
     def for_rows(
         self, key: Key, params: PyTree, rows: Row, active: jax.Array

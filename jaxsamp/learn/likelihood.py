@@ -1,21 +1,22 @@
 """Maximum likelihood for a state-space model, by the filter's gradient."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxsamp._jax.loops import if_any
 from jaxsamp._jax.random import Key, fork
-from jaxsamp.core.trees import PyTree, cast_like, only_where, select
+from jaxsamp.core.trees import PyTree, only_where, select
 from jaxsamp.filtering.model import StateSpaceModel
+from jaxsamp.filtering.observations import prepare
 from jaxsamp.filtering.panel import as_panel
 from jaxsamp.filtering.settings import as_filter
 from jaxsamp.learn import newton
 from jaxsamp.learn.ascent import Ascent, Gradient, as_optimizer
 from jaxsamp.learn.filter_fit import MOST_NOISE, FilterFit, FilterMethod
-from jaxsamp.learn.information import Reading, Survey, from_gradients, from_values, standard_errors
+from jaxsamp.learn.information import from_gradients, standard_errors
 from jaxsamp.learn.loop import FitState, Step, Trace, run
 from jaxsamp.learn.stencil import sharpen
 from jaxsamp.weights.resampling import Resampler
@@ -56,8 +57,8 @@ def maximize_likelihood(
 
     The filters look ahead where they can. Steps follow the observed information, so units do not
     matter, and the last are averaged (Robbins and Monro, 1951). The fit stops once fresh filters
-    show nothing left to gain, and is `NOT_SETTLED` if they never do. Where the gradients prove too
-    noisy, differences of the log-likelihood finish the fit and give the standard errors. For many
+    show nothing left to gain, and is `NOT_SETTLED` if they never do. Where the filters cannot look
+    ahead, differences of the log-likelihood then sharpen the top and the standard errors. For many
     starts, use `map_runs`.
 
     Args:
@@ -80,63 +81,47 @@ def maximize_likelihood(
     return run(key, method, progress)
 
 
-class _Progress(NamedTuple):
-    search: newton.Search
-    first: newton.Search
-    """The search's first end, if it has been sent back from one."""
-    num_steps: Any
-    by_values: jax.Array
-    """Whether the gradients have proved too noisy, so that values have taken over."""
-
-
 class _Newton(FilterMethod):
+    """The carry is the search, its first end, and the number of steps that it has taken."""
+
     tolerance = 0.4
 
     def begin(self, key: Key) -> PyTree:
         surface = self.surface
         search = newton.begin(surface, surface.point(self.space.position))
-        return _Progress(search, search, 0, jnp.array(False))
+        return search, search, 0
 
     def advance(self, key: Key, number: jax.Array, params: PyTree, carry: PyTree) -> Step:
-        old: _Progress = carry
-        surface, search = self.surface, old.search
-        # Values need only come near the top, from where the stencil goes on.
-        aim = jnp.where(old.by_values, self.tolerance, _AIM)
-        goes_on = ~search.is_done(aim) & (search.reading.status == 0)
-
-        def surveyor(*given: Any) -> tuple[Reading, Survey]:
-            blank = search.reading, search.survey
-            found = _when(~old.by_values, lambda: from_gradients(*given), blank)
-            return _when(old.by_values, lambda: from_values(*given), found)
+        surface, (search, first, count) = self.surface, carry
+        goes_on = ~search.is_done(_AIM) & (search.reading.status == 0)
 
         def improved() -> newton.Search:
             # Standard errors need the very top. A fit that cannot get there asks less as it goes.
             gain = _LEAST_GAIN * (self.tolerance / _LEAST_GAIN) ** ((number + 1) / self.num_steps)
-            gain = jnp.where(old.by_values, aim, gain)
-            return newton.improve(key, surface, surveyor, search, gain)
+            new = newton.improve(key, surface, from_gradients, search, gain)
+            return select(goes_on, new, search)
 
-        new = _when(goes_on, improved, search)
+        new = if_any(goes_on, improved, search)
         value, _, status = new.reading
         start = surface.point(self.space.position)
-        new, first = newton.second_look(surface, start, new, old.first, new.is_done(aim))
-        by_values = old.by_values | new.is_swamped
-        new = new._replace(num_quiet=jnp.where(new.is_swamped, 0, new.num_quiet))
-        carry = _Progress(new, first, old.num_steps + goes_on, by_values)
+        new, first = newton.second_look(surface, start, new, first, new.is_done(_AIM))
+        carry = new, first, count + goes_on
         return Step(surface.params(new.target), carry, value, status)
 
     def finish(self, key: Key, end: FitState, trace: Trace, notes: None) -> LikelihoodFit:
-        search, first, count, by_values = end.carry
-        search = newton.better(search, first, self.tolerance)
-        search = self.sharpened(key, end, search, by_values)
+        search, first, count = end.carry
+        search = self.sharpened(key, end, newton.better(search, first, self.tolerance))
         fit = self.conclude(end, trace, search, count, trace.objective[0])
         return self.with_errors(fit, search)
 
-    def sharpened(
-        self, key: Key, end: FitState, search: newton.Search, is_due: jax.Array
-    ) -> newton.Search:
-        """The search after the stencil, if that is due and the filter can be trusted."""
+    def sharpened(self, key: Key, end: FitState, search: newton.Search) -> newton.Search:
+        """The search after the stencil, if the gradients are noisy and the filter is not lost."""
+        params, rows = self.panel.own(self.space.position, 0), prepare(*self.panel.series(0)[:2])
+        if self.settings.sees_ahead(params, rows):
+            return search
         is_sound = (end.status == 0) & (search.survey.variance.max() <= MOST_NOISE**2)
-        return sharpen(key, self.surface, search, is_due & is_sound & (search.reading.status == 0))
+        is_sound &= search.reading.status == 0
+        return sharpen(key, self.surface, search, is_sound)
 
     def with_errors(self, fit: FilterFit, search: newton.Search) -> LikelihoodFit:
         """The result, with the standard errors that a search has found."""
@@ -159,10 +144,4 @@ class _Optimized(Ascent, _Newton):
             key, self.surface, from_gradients, params, self.tolerance, self.num_steps
         )
         fit = self.conclude(end, trace, search, self.num_steps, trace.objective[0])
-        sharp = self.sharpened(stencil_key, end, search, (fit.status == 0) & ~search.is_sharp)
-        return self.with_errors(fit, select(sharp.has_settled(self.tolerance), sharp, search))
-
-
-def _when(flag: jax.Array, work: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
-    """`work()` if `flag` holds. It is skipped if that holds nowhere in a batch."""
-    return if_any(flag, lambda: select(flag, cast_like(work(), otherwise), otherwise), otherwise)
+        return self.with_errors(fit, self.sharpened(stencil_key, end, search))

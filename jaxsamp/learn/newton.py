@@ -27,9 +27,7 @@ _FURTHEST = 1e8
 # A frame fits if the information in it is within this factor of the identity.
 _MISFIT = 5
 _FIRST_FRAME, _MOST_GROWTH, _MOST_SHRINKAGE, _MOST_SHRINKAGE_IN_NOISE = 0.1, 10, 30, 2
-# Gradients must get the information this sharp within so many quiet rounds, as a few will show.
-_MOST_BLUR, _MOST_AVERAGED, _TRIAL = 0.06, 16, 4
-_CLOSING = 0.9
+_MOST_BLUR, _CLOSING = 0.06, 0.9
 _PATIENCE = 7
 # Judging another method's end takes a round for every six of its steps, within these limits.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 6, 16
@@ -61,24 +59,13 @@ class Search(NamedTuple):
         """The sd of one estimate of the log-likelihood."""
         return jnp.sqrt(self.survey.variance.sum())
 
-    @property
-    def is_sharp(self) -> jax.Array:
-        """Whether the information is known well enough."""
-        return self.survey.blur < _MOST_BLUR
-
-    @property
-    def is_swamped(self) -> jax.Array:
-        """Whether the surveys are too noisy for their mean to become sharp soon."""
-        foreseen = self.survey.blur * jnp.sqrt(self.num_quiet / _MOST_AVERAGED)
-        return (self.num_quiet >= _TRIAL) & ~self.is_sharp & (foreseen > _MOST_BLUR)
-
     def has_settled(self, tolerance: float) -> jax.Array:
         """Whether the point is at a maximum, to within about `tolerance`."""
         return (self.num_quiet >= 2) & self.fits & (self.shortfall < tolerance)
 
-    def is_done(self, tolerance: Any) -> jax.Array:
+    def is_done(self, tolerance: float) -> jax.Array:
         """Whether it has settled, and the information is known well enough."""
-        return self.has_settled(tolerance) & self.is_sharp
+        return self.has_settled(tolerance) & (self.survey.blur < _MOST_BLUR)
 
 
 def begin(surface: Surface, point: jax.Array) -> Search:

@@ -31,6 +31,8 @@ _LEAST_GAIN, _AIM = 0.1, 0.045
 _NARROWEST, _WIDEST = 0.8, 1.5
 # It shrinks where the two radii's curvatures differ by more than the first. The second voids them.
 _GAP, _MOST_GAP = 0.3, 1.0
+# The factor by which the information may differ from the gradients', along any direction.
+_MOST_RATIO = 2.5
 
 
 class _Round(NamedTuple):
@@ -61,6 +63,7 @@ def sharpen(key: Key, surface: Surface, search: Search, is_due: jax.Array) -> Se
     """If it `is_due`, take a search that is near the top on to it, and measure the information."""
     reach = search.survey.reach
     frame, scale = search.frame / reach, reach * reach[:, None]
+    is_due &= search.survey.blur > _AIM
     wanted = max(_EFFORT // (len(reach) + 1), _FEWEST_ROUNDS)
 
     def radii_for(noise: jax.Array) -> jax.Array:
@@ -106,7 +109,12 @@ def sharpen(key: Key, surface: Surface, search: Search, is_due: jax.Array) -> Se
         fits=True,
         shortfall=jnp.zeros(()),
     )
-    return select(is_due, cast_like(sharp, search), search)
+    # The gradients are the more local, so they stand where the wide probes show another shape.
+    unit = whitening(surface, guide, lambda x: jnp.maximum(x, 1e-3) ** -0.5)[0]
+    ratios = whitening(surface, in_frame(end.information, unit), jnp.ones_like)[1]
+    agrees = ((ratios > 1 / _MOST_RATIO) & (ratios < _MOST_RATIO)).all(1)
+    is_better = (end.num_quiet >= 2) & (end.blur < blur) & agrees[0] & (agrees.mean() > 0.5)
+    return select(is_due & is_better, cast_like(sharp, search), search)
 
 
 def _survey(
