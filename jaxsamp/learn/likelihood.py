@@ -121,7 +121,7 @@ class _Newton(FilterMethod):
             return search
         is_sound = (end.status == 0) & (search.survey.variance.max() <= MOST_NOISE**2)
         is_sound &= search.reading.status == 0
-        return sharpen(key, self.surface, search, is_sound)
+        return sharpen(key, self.surface, search, self.tolerance, is_sound)
 
     def with_errors(self, fit: FilterFit, search: newton.Search) -> LikelihoodFit:
         """The result, with the standard errors that a search has found."""

@@ -33,6 +33,8 @@ _NARROWEST, _WIDEST = 0.8, 1.5
 _GAP, _MOST_GAP = 0.3, 1.0
 # The factor by which the information may differ from the gradients', along any direction.
 _MOST_RATIO = 2.5
+# The least curvature, in the search's frame, at which a slope tells the gain.
+_LEAST_CURVATURE = 0.2
 
 
 class _Round(NamedTuple):
@@ -59,11 +61,14 @@ class _State(NamedTuple):
     num_quiet: jax.Array
 
 
-def sharpen(key: Key, surface: Surface, search: Search, is_due: jax.Array) -> Search:
+def sharpen(
+    key: Key, surface: Surface, search: Search, tolerance: float, is_due: jax.Array
+) -> Search:
     """If it `is_due`, take a search that is near the top on to it, and measure the information."""
     reach = search.survey.reach
     frame, scale = search.frame / reach, reach * reach[:, None]
-    is_due &= search.survey.blur > _AIM
+    has_settled = search.has_settled(tolerance)
+    is_due &= (search.survey.blur > _AIM) | ~has_settled
     wanted = max(_EFFORT // (len(reach) + 1), _FEWEST_ROUNDS)
 
     def radii_for(noise: jax.Array) -> jax.Array:
@@ -109,11 +114,12 @@ def sharpen(key: Key, surface: Surface, search: Search, is_due: jax.Array) -> Se
         fits=True,
         shortfall=jnp.zeros(()),
     )
-    # The gradients are the more local, so they stand where the wide probes show another shape.
-    unit = whitening(surface, guide, lambda x: jnp.maximum(x, 1e-3) ** -0.5)[0]
-    ratios = whitening(surface, in_frame(end.information, unit), jnp.ones_like)[1]
-    agrees = ((ratios > 1 / _MOST_RATIO) & (ratios < _MOST_RATIO)).all(1)
-    is_better = (end.num_quiet >= 2) & (end.blur < blur) & agrees[0] & (agrees.mean() > 0.5)
+    # Settled gradients are the more local, so they stand where the wide probes show another shape.
+    # Otherwise the frame must not be far too narrow, which would hide what is left to gain.
+    ratios = whitening(surface, end.information, jnp.ones_like)[1]
+    is_alike = (ratios > 1 / _MOST_RATIO) & (ratios < _MOST_RATIO) & (end.blur < blur)
+    holds = jnp.where(has_settled, is_alike, ratios > _LEAST_CURVATURE).all(1)
+    is_better = (end.num_quiet >= 2) & holds[0] & (holds.mean() > 0.5)
     return select(is_due & is_better, cast_like(sharp, search), search)
 
 
