@@ -6,7 +6,7 @@ import pytest
 from jaxsamp.weights.bisection import rough_quantiles
 from jaxsamp.weights.logspace import normalize
 
-SHAPE, LEVELS = (3000, 8), np.array([1e-5, 0.01, 0.05, 0.5, 0.95, 0.9999])
+SHAPE, LEVELS = (3000, 8), np.array([1e-5, 0.01, 0.05, 0.5, 0.95, 0.99, 0.9999])
 SAMPLES = {
     "normal": lambda rng: rng.normal(1e4, 3, SHAPE),
     "heavy tails": lambda rng: rng.standard_cauchy(SHAPE) ** 5,
